@@ -1,0 +1,1 @@
+"""Tasks, data, run folders and utilities for the loop in train.py."""

@@ -1,0 +1,146 @@
+"""Every key that the loop reads, with its type, default and meaning."""
+
+import re
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+BUDGETS = ("steps", "epochs", "time")
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"(\d+(\.\d+)? ?[smhd] ?)+", value):
+        raise ValueError("should be a duration such as 90s, 20m or 1h30m")
+    return sum(float(number) * UNITS[unit] for number, unit in re.findall(r"([\d.]+) ?([smhd])", value))
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+
+
+class Section(BaseModel):
+    """A frozen group of keys that refuses unknown ones. A task's own `Config` is one too."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and not {bool, Any} & {kind, *get_args(kind)}:
+            raise ValueError("should not be true or false")
+        return value
+
+
+class Run(Section):
+    dir: str | None = Field(None, description="The run folder; the same command continues it. Unset: new, in runs/.")
+    time_limit: Seconds | None = Field(None, description="Save and stop this launch after so long: 90s, 20m, 4h.")
+    allow_changes: bool = Field(False, description="Continue a run although its config or its data changed.")
+
+
+class Data(Section):
+    path: str | None = Field(None, description="A file, a folder, a glob or a Hub name (owner/name[:subset][@split]).")
+    target: str = Field("label", description="The column to predict.")
+    val_path: str | None = Field(None, description="Validation data. Unset: a part of data.path is held out.")
+    val_fraction: float = Field(0.2, gt=0, lt=1, description="The share to hold out.")
+    workers: int = Field(0, ge=0, description="Loader processes for each rank.")
+    streaming: bool = Field(False, description="Read the training data as it is needed, without preparing it.")
+    shuffle_buffer: int = Field(10_000, ge=2, description="Rows of a stream that are shuffled together.")
+
+
+class Train(Section):
+    steps: int | None = Field(None, ge=1, description="Global batches. Of steps, epochs and time, the last set wins.")
+    epochs: float | None = Field(None, gt=0, description="Passes over the training data.")
+    time: Seconds | None = Field(None, description="Training time over all launches; it drives the schedules.")
+    batch_size: int = Field(64, ge=1, description="Examples in one update, over all processes.")
+    micro_batch_size: int | None = Field(None, ge=1, description="The most examples in one forward pass.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field("auto", description="auto is the device's best.")
+    compile: bool = Field(False, description="Use torch.compile.")
+    deterministic: bool = Field(False, description="Repeatable GPU kernels, for an exact resume on a GPU.")
+    tf32: bool = Field(True, description="Let NVIDIA GPUs use TF32 for fp32 matrix products.")
+    patience: int | None = Field(None, ge=1, description="Finish after so many evaluations without a new best.")
+    max_bad_steps: int = Field(10, ge=1, description="Fail after so many non-finite steps in a row.")
+    init_from: str | None = Field(None, description="Start from the final weights of this run folder.")
+    overfit: bool = Field(False, description="Instead of training, check that the task can learn one batch.")
+
+    @model_validator(mode="after")
+    def _has_a_budget(self) -> Self:
+        if not (self.steps or self.epochs or self.time):
+            raise ValueError("needs one of train.steps, train.epochs and train.time")
+        return self
+
+
+class Schedule(Section):
+    kind: Literal["cosine", "wsd"] = Field("cosine", description="After warmup: a cosine, or flat and then a line.")
+    warmup: float = Field(0.05, ge=0, description="Below 1, a share of training; from 1, a number of steps.")
+    decay: float = Field(0.3, ge=0, le=1, description="For wsd, the share of training in which the rate falls.")
+    floor: float = Field(0.0, ge=0, le=1, description="The last rate, as a share of the peak.")
+
+
+class Clip(Section):
+    mode: Literal["auto", "norm", "none"] = Field("auto", description="AutoClip, a fixed norm, or no clipping.")
+    percentile: float = Field(10, ge=0, le=100, description="For auto, the percentile of past norms to clip to.")
+    history: int = Field(1_000_000, ge=10, description="For auto, how many past norms count.")
+    max_norm: float = Field(1.0, gt=0, description="For norm, the threshold.")
+
+
+class Ema(Section):
+    decay: float | None = Field(None, ge=0, lt=1, description="The decay of the weights' average; null turns it off.")
+    schedule: Literal["constant", "warmup", "cosine"] = Field("warmup", description="How the decay changes.")
+
+
+class Eval(Section):
+    every: int = Field(200, ge=1, description="Steps between evaluations.")
+
+
+class Checkpoint(Section):
+    every: int = Field(500, ge=1, description="Steps between checkpoints.")
+    keep: int = Field(2, ge=1, description="How many of the newest to keep.")
+    best_metric: str | None = Field("val/loss", description="Also keep the best checkpoint by this metric.")
+    best_mode: Literal["auto", "min", "max"] = Field("auto", description="auto takes accuracy and the like as max.")
+
+
+class Log(Section):
+    every: int = Field(10, ge=1, description="Steps between lines of metrics.jsonl.")
+    profile: int = Field(0, ge=0, description="Write a profiler trace of so many steps into the run folder.")
+
+
+class Wandb(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = Field("auto", description="auto is online with a login.")
+    project: str | None = Field(None, description="The wandb project.")
+    entity: str | None = Field(None, description="The wandb user or team.")
+
+
+class Distributed(Section):
+    timeout: Seconds = Field(600, description="How long to wait for another process.")
+    fsdp: bool = Field(False, description="Shard the model, as accelerate_configs/fsdp.yaml does.")
+    activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
+    find_unused_parameters: bool = Field(False, description="For DDP, if some steps leave some parameters out.")
+
+
+class Config(Section):
+    seed: int = Field(0, ge=0, description="Everything random follows from it.")
+    run: Run = Run()
+    task: dict[str, Any] = Field(description="The task class.")
+    model: dict[str, Any] = Field(description="Any nn.Module; the other keys are its arguments.")
+    data: Data = Data()
+    optim: dict[str, Any] = Field(description="Any torch optimizer; the other keys are its arguments.")
+    train: Train
+    schedule: Schedule = Schedule()
+    clip: Clip = Clip()
+    ema: Ema = Ema()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    wandb: Wandb = Wandb()
+    distributed: Distributed = Distributed()
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.train.time and self.schedule.warmup >= 1:
+            raise ValueError("with train.time, schedule.warmup must be a share below 1")
+        if self.train.patience and not self.checkpoint.best_metric:
+            raise ValueError("train.patience needs checkpoint.best_metric")
+        return self

@@ -1,0 +1,1 @@
+"""Finding, preparing and batching data."""

@@ -1,0 +1,85 @@
+"""How far a run has come, and its best score so far."""
+
+import math
+import re
+from collections.abc import Collection
+from typing import Any
+
+from ..config import Config
+from ..data.batches import Batch
+from ..utils import UserError
+from ..utils.errors import did_you_mean
+
+TICKS = 10_000  # schedules see a time budget as so many steps
+HIGHER_IS_BETTER = re.compile("acc|auc|auroc|f1|r2|precision|recall|iou|dice|psnr|bleu|reward|return|score")
+
+
+class Progress:
+    def __init__(self, config: Config, total_examples: int | None) -> None:
+        self.train = train = config.train
+        self.length = train.steps or (math.ceil(total_examples / train.batch_size) if total_examples else TICKS)
+        self.total_examples = total_examples  # set by train.epochs
+        self.step = self.examples = 0
+        self.seconds = 0.0
+        self.position: Any = None  # in the data
+
+    @property
+    def done(self) -> float:
+        if self.train.time:
+            return min(1.0, self.seconds / self.train.time)
+        return min(1.0, self.examples / self.total_examples if self.total_examples else self.step / self.length)
+
+    @property
+    def tick(self) -> float:
+        """The step, as schedules see it."""
+        return self.done * TICKS if self.train.time else self.step
+
+    def advance(self, batch: Batch, seconds: float) -> None:
+        self.step, self.examples = self.step + 1, self.examples + batch.size
+        self.position, self.seconds = batch.position, seconds
+
+    def is_due(self, every: int) -> bool:
+        return self.step % every == 0 or self.done == 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("step", "examples", "seconds", "position")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class Best:
+    """The best value of checkpoint.best_metric, and how many evaluations have not beaten it."""
+
+    def __init__(self, config: Config) -> None:
+        self.metric, mode, self.patience = config.checkpoint.best_metric, config.checkpoint.best_mode, config.train.patience
+        self.higher = bool(HIGHER_IS_BETTER.search(self.metric or "")) if mode == "auto" else mode == "max"
+        self.value: float | None = None
+        self.step = self.stale = 0
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.stale >= self.patience
+
+    def check_name(self, names: Collection[str]) -> None:
+        if self.metric and self.metric not in names:
+            raise UserError(f"checkpoint.best_metric: there is no {self.metric}{did_you_mean(self.metric, names)}")
+
+    def update(self, metrics: dict[str, Any], step: int) -> bool:
+        """Whether this is a new best."""
+        if not self.metric:
+            return False
+        self.check_name(metrics)
+        value = metrics[self.metric]
+        if math.isfinite(value) and (self.value is None or (value > self.value if self.higher else value < self.value)):
+            self.value, self.step, self.stale = value, step, 0
+            return True
+        self.stale += 1
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("metric", "higher", "value", "step", "stale")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (state["metric"], state["higher"]) == (self.metric, self.higher):
+            vars(self).update(state)

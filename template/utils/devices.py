@@ -1,0 +1,62 @@
+"""The Accelerator, under any launcher."""
+
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+
+from .errors import UserError
+from .processes import LAUNCHERS, world_info_from_env
+from .rendezvous import DEFAULT_TIMEOUT, job_store, master_address
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+
+def default_dtype() -> torch.dtype:
+    """bf16 on a CUDA GPU that has it natively, fp16 on an older one, and fp32 elsewhere."""
+    if not torch.cuda.is_available() or cpu_was_asked_for():
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def cpu_was_asked_for() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+
+
+def init_distributed(timeout: float = DEFAULT_TIMEOUT, cpu: bool = False, **kwargs: Any) -> "Accelerator":
+    """Returns an Accelerator, built with `kwargs`, whose process group holds every process that was launched."""
+    from accelerate import Accelerator, PartialState
+
+    env = os.environ
+    local_rank, rank, world_size = world_info_from_env()
+    cpu = cpu or cpu_was_asked_for()
+    if world_size == 1:
+        # For several processes, Accelerate's one-process launcher sets a port and then starts one all the same.
+        if "ACCELERATE_USE_CPU" in env and "MASTER_PORT" in env.keys() - psutil.Process(os.getppid()).environ().keys():
+            raise UserError(
+                "several processes were asked for, but the launcher started one: "
+                "use --config_file accelerate_configs/multi_cpu.yaml or multi_gpu.yaml"
+            )
+        for name in LAUNCHERS[0]:
+            env.pop(name, None)
+        return Accelerator(cpu=cpu, **kwargs)
+
+    # Without `cpu`, Accelerate makes each process on a machine without CUDA a rank 0 of its own.
+    cpu = cpu or not torch.cuda.is_available()
+    host, port = master_address()
+    env.update(LOCAL_RANK=str(local_rank), RANK=str(rank), WORLD_SIZE=str(world_size))
+    env.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    if "OMP_NUM_THREADS" not in env:  # as torchrun does, so that processes do not fight over cores
+        env["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+    if not cpu:  # SLURM may show each task only its own GPU
+        env["LOCAL_RANK"] = str(local_rank % torch.cuda.device_count())
+    PartialState(cpu, store=job_store(timeout), rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
+    accelerator = Accelerator(cpu=cpu, **kwargs)
+    env["LOCAL_RANK"] = str(local_rank)
+    if accelerator.num_processes != world_size:
+        raise UserError(f"{world_size} processes were launched, but the group has {accelerator.num_processes}")
+    return accelerator

@@ -1,0 +1,22 @@
+"""Errors whose message says it all, so that scripts print them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a command, a config or data. Scripts exit with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on: it diverged, lost a process, or filled the disk. Scripts exit with status 1."""
+
+
+def did_you_mean(wrong: str, known: Iterable[str]) -> str:
+    """The end of a message, naming the known dotted key that is nearest to a wrong one."""
+    known = sorted(known)
+    leaf = wrong.rpartition(".")[2]
+    initials = "".join(word[:1] for word in leaf.split("_"))
+    misplaced = [key for key in known if key.rpartition(".")[2] in (leaf, initials)]
+    nearest = difflib.get_close_matches(wrong, misplaced or known, n=1, cutoff=0)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

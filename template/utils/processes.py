@@ -1,0 +1,69 @@
+"""Which process this is, and sums over all of them."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Innermost first: torchrun and mpirun are often started inside a SLURM job.
+LAUNCHERS = [
+    ("LOCAL_RANK", "RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE"),
+    ("SLURM_LOCALID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("SLURM_LOCALID", "SLURM_PROCID", "SLURM_NTASKS"),
+]
+
+
+def world_info_from_env() -> tuple[int, int, int]:
+    """(local rank, rank, world size), all from one launcher."""
+    for names in LAUNCHERS:
+        if all(os.environ.get(name) for name in names):
+            local_rank, rank, world_size = (int(os.environ[name]) for name in names)
+            # An sbatch script has the variables of task 0, but only srun starts the other tasks.
+            alone = names[-1] == "SLURM_NTASKS" and rank == 0 and "SLURM_STEP_ID" not in os.environ
+            return (0, 0, 1) if alone else (local_rank, rank, world_size)
+    return 0, 0, 1
+
+
+def get_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_distributed() -> bool:
+    return get_world_size() > 1
+
+
+def is_main_process(local: bool = False) -> bool:
+    """Whether this is the first process of the job or, with `local`, of this machine."""
+    return not is_distributed() or (world_info_from_env()[0] if local else get_rank()) == 0
+
+
+def to_host(values: Sequence[Tensor | float]) -> list[float]:
+    """Numbers and 0-d tensors as numbers, in one read from the device."""
+    tensors = [value.detach() for value in values if isinstance(value, Tensor)]
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        device = next(device for device in devices if device.type != "cpu")
+        tensors = [tensor.to(device) for tensor in tensors]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else [])
+    return [next(numbers) if isinstance(value, Tensor) else value for value in values]
+
+
+def sum_over_processes(values: Sequence[Tensor | float]) -> list[float]:
+    """Each value summed over all processes, in one collective and one read from the device."""
+    if not is_distributed():
+        return to_host(values)
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    vector = torch.tensor([0 if isinstance(value, Tensor) else value for value in values], dtype=torch.float64)
+    vector = vector.to(device, non_blocking=True)
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor):
+            vector[index] = value.detach()
+    dist.all_reduce(vector)
+    return vector.tolist()

@@ -1,0 +1,36 @@
+"""Seeds for Python, numpy and torch."""
+
+import hashlib
+import os
+import random
+
+import numpy as np
+import torch
+
+from .processes import get_rank
+
+
+def set_seed(seed: int, deterministic: bool = False, per_rank: bool = True) -> None:
+    """Each rank gets a stream of its own, so that dropout masks differ, unless `per_rank` is false."""
+    seed = (seed + (get_rank() if per_rank else 0)) % 2**32
+    reseed(seed)
+    torch.manual_seed(seed)
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
+        torch.use_deterministic_algorithms(deterministic, warn_only=True)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed that is a pure function of its parts, such as (seed, "step", 17)."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=4).digest())
+
+
+def reseed(seed: int, device: torch.device | None = None) -> None:
+    """Seeds the host's generators, and the device's. Cheap enough for every step and every example."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

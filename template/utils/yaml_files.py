@@ -1,0 +1,94 @@
+"""YAML whose scalars read as people mean them: 3e-4 is a number, 010 is ten, and `no` and 1:30 are text."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .errors import UserError
+from .files import detect_encoding
+
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 200_000, 20, 20_000
+WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+DIGITS = r"[0-9]+(_[0-9]{3})*"
+
+
+def load_config_from_yaml(path: str | Path) -> dict[str, Any]:
+    file = Path(path).expanduser()
+    try:
+        if file.stat().st_size > MAX_BYTES or not file.is_file():
+            raise UserError(f"{path}: a config is a file of at most {MAX_BYTES:,} bytes")
+        config = parse_yaml(file.read_text(encoding=detect_encoding(file)), str(path))
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{path}: {getattr(error, 'strerror', error)}") from None
+    if not isinstance(config, dict | None):
+        raise UserError(f"{path}: a config holds `key: value` lines, not a {type(config).__name__}")
+    return config or {}
+
+
+def parse_scalar(text: str) -> Any:
+    if text.lower() in WORDS:
+        return WORDS[text.lower()]
+    if len(text) < 100 and re.fullmatch(rf"[-+]?{DIGITS}", text):
+        return int(text)
+    if re.fullmatch(rf"[-+]?({DIGITS}\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text):
+        return float(text)
+    return float(text.replace(".", "")) if re.fullmatch(r"[-+]?\.(inf|nan)", text, re.IGNORECASE) else text
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        node = yaml.compose(text, yaml.BaseLoader)
+        return None if node is None else _value(node, 0, itertools.count())
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{line}: {' '.join(filter(None, [error.context, error.problem]))}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = "nested too deeply" if isinstance(error, RecursionError) else str(error).splitlines()[0]
+        raise UserError(f"{source}: {problem}") from None
+
+
+def _refuse(node: yaml.Node, problem: str) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+def _value(node: yaml.Node, depth: int, values: Iterator[int]) -> Any:
+    if depth > MAX_DEPTH:
+        raise _refuse(node, "nested too deeply")
+    if next(values) > MAX_VALUES:
+        raise _refuse(node, f"more than {MAX_VALUES:,} values, with aliases expanded")
+    if node.tag.rpartition(":")[2] not in ("str", "seq", "map"):
+        raise _refuse(node, f"the tag {node.tag} is not supported")
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style else parse_scalar(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, depth + 1, values) for item in node.value]
+    mapping: dict[str, Any] = {}
+    for key, item in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _refuse(key, "a key must be plain text")
+        if key.value in mapping:
+            raise _refuse(key, f"the key {key.value} is repeated")
+        mapping[key.value] = _value(item, depth + 1, values)
+    bases = mapping.pop("<<", [])
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, dict):
+            raise _refuse(node, "<< takes a mapping")
+        mapping = base | mapping
+    return mapping
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.Node:
+        style = None if parse_scalar(text) is text else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def dump_yaml(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
