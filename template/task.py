@@ -12,6 +12,7 @@ from . import config as configuration
 from .training.optimizers import build_optimizer
 from .utils import UserError
 from .utils.instantiation import build, resolve
+from .utils.seeds import reseed
 
 
 class Mean(NamedTuple):
@@ -41,6 +42,7 @@ class Task(nn.Module):
         self.settings = self.Config(**{key: value for key, value in config.task.items() if key != "_target_"})
         self.is_restored = assets is not None  # if so, saved weights will replace those of `build_model`
         self.assets = self.prepare() if assets is None else assets
+        reseed(config.seed % 2**32)  # the same model, whatever `prepare` drew or found in a cache
         self.model = self.build_model()
 
     def prepare(self) -> dict[str, Any]:
@@ -92,6 +94,11 @@ class Task(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def exported(self) -> nn.Module:
+        """What model.safetensors holds: the model alone, unless the task has other weights too."""
+        return self.model if all(key.startswith("model.") for key in self.state_dict()) else self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The EMA's copy has its own weights, and shares what else the task holds, such as data."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..data.batches import Batches
 from ..task import Mean, Task
 from ..utils import GlobalTimer, UserError
+from ..utils.errors import did_you_mean
 from ..utils.processes import sum_over_processes, to_host
 from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
@@ -60,14 +61,20 @@ class Evaluation:
         values = {name: value if isinstance(value, str) else float(value) for name, value in task.evaluate().items()}
         return from_main(lambda: values)  # all must agree on what is best
 
-    def try_out(self, task: Task) -> list[str]:
-        """The task's metric names from one micro-batch, so that a mistake shows before a run folder is made."""
+    def try_out(self, task: Task, wanted: str | None) -> None:
+        """Runs one micro-batch and looks for the metric, so that a mistake shows before a run folder is made."""
         with self._evaluating(task):
             metrics = task(next(self.batches.load(task.device)).parts[0].data)
         means = isinstance(metrics, dict) and "loss" in metrics and all(isinstance(m, Mean) for m in metrics.values())
         if not means or not all(isinstance(total, Tensor) and total.ndim == 0 for total, _ in metrics.values()):
             raise UserError(f'{type(task).__name__}.forward must return {{"loss": Mean(total, count), ...}} of scalars')
-        return list(metrics)
+        names = list(metrics)
+        if wanted and wanted.partition("/")[2] not in names:
+            with self._evaluating(task):
+                names += self._others(task)
+        prefixes = ["val"] if task.config.ema.decay is None else ["val", "val_ema"]
+        if wanted and wanted not in (known := [f"{prefix}/{name}" for prefix in prefixes for name in names]):
+            raise UserError(f"checkpoint.best_metric: there is no {wanted}{did_you_mean(wanted, known)}")
 
     @contextmanager
     def _evaluating(self, task: nn.Module) -> Iterator[None]:

@@ -27,7 +27,7 @@ def set_up(config: Config) -> Accelerator:
     accelerator.native_amp = precision != "no"  # Accelerate leaves fp16 off on a CPU
     if accelerator.device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.train.tf32
-    set_seed(config.seed, config.train.deterministic, per_rank=False)  # every process builds the same model
+    set_seed(config.seed, config.train.deterministic, per_rank=False)
     return accelerator
 
 

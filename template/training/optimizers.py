@@ -33,11 +33,14 @@ class Optimizers:
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         self.optimizers = optimizers
-        self.parameters = [parameter for group in self.param_groups for parameter in group["params"]]
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def lr(self) -> float:
+        return self.param_groups[0]["lr"]
 
     def schedule(self, config: Schedule, steps: int) -> Adjust:
         peaks = [group["lr"] for group in self.param_groups]

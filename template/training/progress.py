@@ -2,13 +2,10 @@
 
 import math
 import re
-from collections.abc import Collection
 from typing import Any
 
 from ..config import Config
 from ..data.batches import Batch
-from ..utils import UserError
-from ..utils.errors import did_you_mean
 
 TICKS = 10_000  # schedules see a time budget as so many steps
 HIGHER_IS_BETTER = re.compile("acc|auc|auroc|f1|r2|precision|recall|iou|dice|psnr|bleu|reward|return|score")
@@ -61,15 +58,10 @@ class Best:
     def out_of_patience(self) -> bool:
         return self.patience is not None and self.stale >= self.patience
 
-    def check_name(self, names: Collection[str]) -> None:
-        if self.metric and self.metric not in names:
-            raise UserError(f"checkpoint.best_metric: there is no {self.metric}{did_you_mean(self.metric, names)}")
-
     def update(self, metrics: dict[str, Any], step: int) -> bool:
         """Whether this is a new best."""
         if not self.metric:
             return False
-        self.check_name(metrics)
         value = metrics[self.metric]
         if math.isfinite(value) and (self.value is None or (value > self.value if self.higher else value < self.value)):
             self.value, self.step, self.stale = value, step, 0

@@ -73,11 +73,19 @@ def job_store(timeout: float = DEFAULT_TIMEOUT) -> dist.Store:
     return store
 
 
+def has_met() -> bool:
+    return _store is not None
+
+
+def has_failure() -> bool:
+    return _store is not None and _store.check(["failure"])
+
+
 def wait_for(key: str, timeout: float = float("inf")) -> bool:
     """Whether the key came in time. Gives up when another process reports a failure."""
     store, start = job_store(), time.monotonic()
     while not store.check([key]):
-        if store.check(["failure"]):
+        if has_failure():
             raise RunError("another process failed")
         if (waited := time.monotonic() - start) > timeout:
             return False

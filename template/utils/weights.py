@@ -1,5 +1,7 @@
 """Weights as safetensors, under plain keys, whatever wraps or shards the model."""
 
+import os
+import re
 from pathlib import Path
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from .errors import UserError
 from .files import replacing
 from .processes import is_main_process
-from .shards import is_sharded, shard_like, whole
+from .shards import shard_like, whole
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -29,16 +31,25 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 
 def save_model(model: nn.Module, path: str | Path) -> None:
-    """A tied weight is written under each of its names. For a sharded model, every process must call this."""
-    state = plain_state(model)
-    writes = is_main_process() or not any(map(is_sharded, state.values()))
-    gathered = ((key, whole(value)) for key, value in state.items())
-    tensors = {key: host_copy(value) for key, value in gathered if writes}
-    if writes:
+    """The main process writes, and for a sharded model all must call this. A tied weight is under each name."""
+    gathered = ((key, whole(value)) for key, value in plain_state(model).items())
+    tensors = {key: host_copy(value) for key, value in gathered if is_main_process()}
+    if is_main_process():
         path = Path(path).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
-            save_file(tensors, partial)
+            write_tensors(tensors, partial)
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) if code else error from None
+    path.chmod(mode)  # safetensors makes it private
 
 
 def load_model(model: nn.Module, path: str | Path, device: torch.device | str | None = None) -> nn.Module:

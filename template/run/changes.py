@@ -1,0 +1,26 @@
+"""Which changes to its config and its data a run can take and still be the same run."""
+
+from typing import Any
+
+from ..config import Config, flatten
+
+FREE = ("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed.")
+FREE += ("train.micro_batch_size", "train.compile", "data.workers")
+
+
+def changes(before: Config, now: Config, data_before: dict[str, str], data_now: dict[str, str]) -> list[str]:
+    """A line for each change that would alter the result. Data is compared by content, so it may move."""
+    old, new = (flatten(config.model_dump(mode="json")) for config in (before, now))
+    lines = []
+    for key in old | new:
+        same_content = data_now.get(key) and data_now[key] == data_before.get(key)
+        if old.get(key) != new.get(key) and not key.startswith(FREE) and not same_content:
+            lines.append(f"{key}: was {_shown(old, key)}, is now {_shown(new, key)}")
+        elif data_now.get(key) != data_before.get(key):
+            was, is_now = (f"checksum {data[key][:8]}" if data[key] else "missing" for data in (data_before, data_now))
+            lines.append(f"{key}: the content of {new[key]} changed: was {was}, is now {is_now}")
+    return lines
+
+
+def _shown(values: dict[str, Any], key: str) -> str:
+    return "unset" if values.get(key) is None else str(values[key])

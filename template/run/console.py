@@ -1,0 +1,59 @@
+"""What a run prints: a progress bar on a terminal, plain lines in a log, and only from the main process."""
+
+import math
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from ..utils import is_main_process
+
+SECONDS_BETWEEN_LINES = 5
+
+
+def say(text: str, file: Any = None) -> None:
+    if is_main_process():
+        with suppress(OSError):  # a closed terminal must not cost the checkpoint
+            tqdm.write(text, file or sys.stdout)
+            (file or sys.stdout).flush()
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", sys.stderr)
+
+
+def say_table(rows: dict[str, str]) -> None:
+    say("\n".join(f"{name:<11} {text}" for name, text in rows.items()))
+
+
+def number(value: float | None) -> str:
+    return "nan" if value is None else f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def scores(metrics: dict[str, Any]) -> str:
+    shown = [key for key in metrics if key == "train/loss" or key.startswith("val")]
+    return "  ".join(f"{key} {number(metrics[key])}" for key in shown)
+
+
+class Display:
+    def __init__(self, done: float) -> None:
+        tqdm.monitor_interval = 0  # no thread
+        layout = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+        hidden = not (is_main_process() and sys.stdout.isatty())
+        self.bar = tqdm(total=1, initial=done, bar_format=layout, file=sys.stdout, disable=hidden, leave=False)
+        self.last_line = -math.inf
+
+    def show(self, row: dict[str, Any], done: float) -> None:
+        speed = f"{number(row['speed/examples'])} examples/s" if "speed/examples" in row else ""
+        if speed and not self.bar.disable:
+            self.bar.desc = f"step {row['step']}, loss {number(row['train/loss'])}, {speed}"
+            self.bar.update(done - self.bar.n)
+        if "val/loss" in row or (self.bar.disable and time.monotonic() > self.last_line + SECONDS_BETWEEN_LINES):
+            self.last_line = time.monotonic()
+            say(f"step {row['step']} ({done:.0%})  {scores(row)}  {speed if self.bar.disable else ''}".rstrip())
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.bar.close()

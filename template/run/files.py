@@ -1,0 +1,56 @@
+"""Reads and writes the small files of a run folder."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from ..config import Config, load_config
+from ..utils import UserError
+from ..utils.files import write_text
+from .checkpoint_format import FORMAT, require_known_format
+
+
+def strict_json(value: Any, **options: Any) -> str:
+    """JSON in which a number that is not finite is null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(each) for key, each in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), **options)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, strict_json({"format": FORMAT, **content}, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The content of a versioned file, or nothing if the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    if not isinstance(content, dict) or "format" not in content:
+        return {}
+    require_known_format(content, path)
+    return content
+
+
+def read_run(run: Path, overrides: list[str] | None = None) -> tuple[Config, dict[str, Any]]:
+    """The run's config, and its task.json: the task's `assets` and the checksums of its `data`."""
+    if not (run / "config.yaml").is_file():
+        raise UserError(f"{run} is not a run folder: it has no config.yaml")
+    if not {"assets", "data"} <= (saved := read_json(run / "task.json")).keys():
+        raise UserError(f"{run / 'task.json'} is missing or damaged")
+    return load_config(overrides=overrides or [], base=run / "config.yaml"), saved
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """A line of metrics.jsonl, unless it is torn."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None

@@ -1,0 +1,120 @@
+"""Claims a run folder: checks that it is this run's and not in use, and writes nothing until training can start."""
+
+import errno
+import fcntl
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from ..config import Config
+from ..data.sources import data_fingerprints
+from ..utils import UserError, create_run_dir, get_world_size, is_main_process, save_config
+from ..utils.processes import sum_over_processes
+from ..utils.rendezvous import from_main
+from .changes import changes
+from .checkpoints import newest_intact
+from .console import warn
+from .files import read_json, read_run, write_json
+
+RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model.safetensors", "ema.safetensors")
+
+
+class RunFolder:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.lock: IO[str] | None = None
+        self.data = from_main(lambda: data_fingerprints(config))
+        name, state = from_main(self._inspect)
+        self.path = Path(name)
+        self.is_named, self.exists, self.is_finished = bool(name), state != "new", state == "finished"
+        self.checkpoint: Path | None = None
+        if state == "unfinished":
+            self._claim()
+            newest = from_main(lambda: str(newest_intact(self.path) or ""))
+            self.checkpoint = Path(newest) if newest else None
+
+    @property
+    def assets(self) -> dict[str, Any] | None:
+        """The task's assets, if its weights will come from a run."""
+        source = self.path if self.checkpoint else self.config.train.init_from
+        return read_run(Path(source).expanduser())[1]["assets"] if source else None
+
+    def begin(self, assets: dict[str, Any]) -> None:
+        if not self.exists:
+            try:
+                self.path = self.path if self.is_named else create_run_dir()
+                from_main(lambda: self.path.mkdir(parents=True, exist_ok=True))
+            except OSError as error:
+                raise UserError(f"run.dir: cannot make {error.filename}: {error.strerror}") from None
+            self._claim()
+        if is_main_process():
+            if not self.exists and (self.path / "config.yaml").exists():
+                raise UserError(f"another launch began a run in {self.path} just now")
+            if (link := _link()) and link.resolve() != self.path.resolve():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.unlink(missing_ok=True)
+                link.symlink_to(self.path.resolve())
+            write_json(self.path / "task.json", {"data": self.data, "assets": assets})
+            saved = self.config.model_dump(mode="json")
+            saved["run"]["allow_changes"] = False  # consent is for one launch
+            save_config(saved, self.path)
+
+    def _inspect(self) -> tuple[str, str]:
+        link = _link()
+        name = self.config.run.dir or (str(link.resolve()) if link and link.exists() else "")
+        path = Path(name).expanduser()
+        if not name or self.config.train.overfit:
+            return "", "new"
+        if not ((path / "task.json").exists() and (path / "config.yaml").exists()):
+            if found := [result for result in RESULTS if (path / result).exists()]:
+                raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0]}")
+            return str(path), "new"
+        before, saved = read_run(path)
+        changed = changes(before, self.config, saved["data"], self.data)
+        if changed and not self.config.run.allow_changes:
+            advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
+            raise UserError("\n  ".join([f"{path} holds a run that differs:", *changed]) + f"\n{advice}")
+        finished = read_json(path / "summary.json").get("status") == "finished"
+        return str(path), "finished" if finished and not changed else "unfinished"
+
+    def _claim(self) -> None:
+        probe = self.path / from_main(self._take_lock)
+        for _ in range(30):  # a network file system may take a moment
+            if probe.exists():
+                break
+            time.sleep(0.1)
+        blind = round(sum_over_processes([not probe.exists()])[0])
+        if is_main_process():
+            probe.unlink()
+        if blind:
+            raise UserError(
+                f"{blind} of {get_world_size()} processes cannot see {self.path}: "
+                "run.dir must be on a file system that all machines share"
+            )
+
+    def _take_lock(self) -> str:
+        """The system frees this kind of lock when its process dies, and loader workers do not inherit it."""
+        try:
+            self.lock = (self.path / ".lock").open("w")
+            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if self.lock is None:
+                raise UserError(f"run.dir: cannot write in {self.path}: {error.strerror}") from None
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise UserError(f"{self.path} is in use by another launch") from None
+            warn(f"{self.path} cannot be locked ({error.strerror}), so take care to launch it only once")
+        for leftover in self.path.glob(".partial-*"):
+            leftover.unlink()
+        probe = self.path / f".partial-{secrets.token_hex(8)}"
+        probe.touch()
+        return probe.name
+
+
+def _link() -> Path | None:
+    """A link to the run folder, by which a restarted job finds it without run.dir."""
+    if name := os.environ.get("RUN_DIR_LINK"):  # from slurm/train.sbatch
+        return Path(name)
+    attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # JOB/attempt_N/RANK/error.json
+    return attempt.parents[2] / "run" if attempt.parent.parent.name.startswith("attempt_") else None
