@@ -26,7 +26,8 @@ def cached(key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
 
     The code is part of the key, so that editing the preparation never leaves stale data in use.
     """
-    code = [Path(inspect.getfile(fill)), *sorted(Path(__file__).parent.rglob("*.py"))]
+    package = Path(__file__).parents[1]
+    code = [Path(inspect.getfile(fill)), *sorted([*package.glob("data/*.py"), *package.glob("tables/*.py")])]
     folder = cache_root() / digest([key, fill.__qualname__, [file.read_bytes() for file in code if file.exists()]])
     result = folder / ".result.json"
     if not result.exists():

@@ -3,14 +3,17 @@
 import math
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from ..utils import is_main_process
 
+T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 5
+tqdm.monitor_interval = 0  # no thread
 
 
 def say(text: str, file: Any = None) -> None:
@@ -28,6 +31,15 @@ def say_table(rows: dict[str, str]) -> None:
     say("\n".join(f"{name:<11} {text}" for name, text in rows.items()))
 
 
+def progress_bar(items: Iterable[T], what: str) -> Iterable[T]:
+    """A bar appears on a terminal when the work takes more than a moment."""
+    return tqdm(items, what, file=sys.stdout, disable=not _has_terminal(), delay=1, leave=False)
+
+
+def _has_terminal() -> bool:
+    return is_main_process() and sys.stdout.isatty()
+
+
 def number(value: float | None) -> str:
     return "nan" if value is None else f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
@@ -39,9 +51,8 @@ def scores(metrics: dict[str, Any]) -> str:
 
 class Display:
     def __init__(self, done: float) -> None:
-        tqdm.monitor_interval = 0  # no thread
         layout = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
-        hidden = not (is_main_process() and sys.stdout.isatty())
+        hidden = not _has_terminal()
         self.bar = tqdm(total=1, initial=done, bar_format=layout, file=sys.stdout, disable=hidden, leave=False)
         self.last_line = -math.inf
 

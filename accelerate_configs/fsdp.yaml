@@ -1,0 +1,10 @@
+# FSDP2: weights, gradients, optimizer state and the EMA are sharded over the processes, on GPUs or on the CPU.
+# training/hardware.py does the sharding, by the items of the model's ModuleLists. Of fsdp_config it reads only these.
+compute_environment: LOCAL_MACHINE
+distributed_type: FSDP
+fsdp_config:
+  fsdp_version: 2
+  fsdp_activation_checkpointing: false # true recomputes each block in the backward pass, to save memory
+num_processes: auto # every GPU, or every core if there is none; --num_processes overrides it
+main_process_port: 0 # a free port, so that two jobs on one machine do not collide
+mixed_precision: 'no' # train.precision decides

@@ -1,0 +1,1 @@
+"""Spreadsheets as people save them, turned into numbers. Only the table task uses this."""
