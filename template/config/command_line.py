@@ -51,5 +51,7 @@ def describe_keys(config: Config) -> str:
         for name, own in fields_of(schema_of(key, section), f"{key}."):
             if (value := values.get(name, own.default)) is not inspect.Parameter.empty:
                 rows.append((name, value, own.description or f"For {section['_target_'].rpartition('.')[2]}."))
-    shown = [(key, value if isinstance(value, str) else json.dumps(value, default=str), why) for key, value, why in rows]
+    shown = [
+        (key, value if isinstance(value, str) else json.dumps(value, default=str), why) for key, value, why in rows
+    ]
     return "\n".join(f"  {f'{key}={value}':<44} {why}" for key, value, why in shown)

@@ -67,7 +67,7 @@ class Layers:
     def add(self, items: list[tuple[str, Any]], source: str) -> None:
         items = [item for key, value in items for item in flatten({key: value}).items()]
         # Targets go first, as a new one empties its section.
-        for key, value in sorted(items, key=lambda item: (not item[0].endswith("_target_"))):
+        for key, value in sorted(items, key=lambda item: not item[0].endswith("_target_")):
             *path, name = key.split(".")
             if len(path) > MAX_DEPTH:
                 raise UserError(f"{source}: {key[:40]}... is nested too deeply")

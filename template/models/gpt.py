@@ -38,7 +38,10 @@ class Block(nn.Module):
         self.heads = heads
         self.queries_keys, self.values = nn.Linear(width, 2 * width, bias=False), nn.Linear(width, width, bias=False)
         self.mix = nn.Linear(width, width, bias=False)
-        self.up, self.down = nn.Linear(width, expansion * width, bias=False), nn.Linear(expansion * width, width, bias=False)
+        self.up, self.down = (
+            nn.Linear(width, expansion * width, bias=False),
+            nn.Linear(expansion * width, width, bias=False),
+        )
         nn.init.zeros_(self.mix.weight)  # so that each block starts as the identity
         nn.init.zeros_(self.down.weight)
 

@@ -47,7 +47,10 @@ def explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, UserError | RunError | ConnectionError):
         return 2 if isinstance(error, UserError) else 1, f"error: {error}"
     if isinstance(error, torch.OutOfMemoryError) or re.search("can't allocate memory|out of memory", first_line):
-        return 1, f"error: out of memory. Lower train.micro_batch_size, which leaves the result as it is. ({first_line})"
+        return (
+            1,
+            f"error: out of memory. Lower train.micro_batch_size, which leaves the result as it is. ({first_line})",
+        )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return 1, f"error: {error}. Make room, and run the same command to continue."
     if world_size > 1 and (isinstance(error, dist.DistError) or LOST_PEER.search(first_line)):

@@ -64,20 +64,9 @@ class RunFolder:
     def _inspect(self) -> tuple[str, str]:
         link = _link()
         name = self.config.run.dir or (str(link.resolve()) if link and link.exists() else "")
-        path = Path(name).expanduser()
         if not name or self.config.train.overfit:
             return "", "new"
-        if not ((path / "task.json").exists() and (path / "config.yaml").exists()):
-            if found := [result for result in RESULTS if (path / result).exists()]:
-                raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0]}")
-            return str(path), "new"
-        before, saved = read_run(path)
-        changed = changes(before, self.config, saved["data"], self.data)
-        if changed and not self.config.run.allow_changes:
-            advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
-            raise UserError("\n  ".join([f"{path} holds a run that differs:", *changed]) + f"\n{advice}")
-        finished = read_json(path / "summary.json").get("status") == "finished"
-        return str(path), "finished" if finished and not changed else "unfinished"
+        return str(path := Path(name).expanduser()), state_of(path, self.config, self.data)
 
     def _claim(self) -> None:
         probe = self.path / from_main(self._take_lock)
@@ -110,6 +99,20 @@ class RunFolder:
         probe = self.path / f".partial-{secrets.token_hex(8)}"
         probe.touch()
         return probe.name
+
+
+def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
+    """Whether the run is "new", "unfinished" or "finished". Raises if the folder holds something else."""
+    if not ((path / "task.json").exists() and (path / "config.yaml").exists()):
+        if found := [result for result in RESULTS if (path / result).exists()]:
+            raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0]}")
+        return "new"
+    before, saved = read_run(path)
+    changed = changes(before, config, saved["data"], data)
+    if changed and not config.run.allow_changes:
+        advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
+        raise UserError("\n  ".join([f"{path} holds a run that differs:", *changed]) + f"\n{advice}")
+    return "finished" if read_json(path / "summary.json").get("status") == "finished" and not changed else "unfinished"
 
 
 def _link() -> Path | None:

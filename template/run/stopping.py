@@ -19,7 +19,7 @@ class Stop:
     def __init__(self, time_limit: float | None) -> None:
         self.started, self.time_limit = time.monotonic(), time_limit
         self.asked = False
-        self.parent, self.command = os.getppid(), launch_command()
+        self.parent, self.command = int(os.environ.get("SWEEP_PID") or os.getppid()), launch_command()
         signal.signal(signal.SIGUSR1, self._ask)  # the others end the process at once, until there is work to save
 
     @property
@@ -40,7 +40,7 @@ class Stop:
 
     def _watch(self, signals: int) -> None:
         """A thread sees a second Ctrl-C even while the main one is stuck in a collective."""
-        launched = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_USE_CPU" in os.environ
+        launched = os.environ.keys() & {"TORCHELASTIC_RUN_ID", "ACCELERATE_USE_CPU", "SWEEP_PID"}
         interrupted = None
         while True:
             if launched and os.getppid() != self.parent:

@@ -146,5 +146,7 @@ def _as_text(cells: Any, feature: Any) -> Any:
     elif pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
         cells = pa.array([json.dumps(cell, default=str) for cell in cells.to_pylist()])
     elif isinstance(cells, pa.ExtensionArray):  # JSON of mixed types, such as numbers and "n/a"
-        cells = pa.array([None if (text := json.loads(cell or "null")) is None else str(text) for cell in cells.to_pylist()])
+        cells = pa.array(
+            [None if (text := json.loads(cell or "null")) is None else str(text) for cell in cells.to_pylist()]
+        )
     return pc.utf8_trim_whitespace(pc.cast(cells, pa.string())).fill_null("")

@@ -98,6 +98,8 @@ class ByolTask(Task):
     def _features(self, split: str, limit: int | None) -> tuple[Tensor, Tensor]:
         pixels, classes, rows = images.load_split(self.config, split, self.assets)
         rows = np.random.permutation(rows)[:limit]
-        batches = (torch.tensor(pixels[each], device=self.device) for each in np.array_split(rows, 1 + len(rows) // 256))
+        batches = (
+            torch.tensor(pixels[each], device=self.device) for each in np.array_split(rows, 1 + len(rows) // 256)
+        )
         features = torch.cat([self.model[0](batch / 127.5 - 1).float() for batch in batches])
         return features, torch.tensor(classes[rows], device=self.device)

@@ -31,7 +31,9 @@ class Augmented:
         image = self.pixels[self.rows[index]]
         down, right = (np.arange(image.shape[-1]) + random.randint(-self.shift, self.shift) for _ in range(2))
         right = right[::-1] if self.flip and random.random() < 0.5 else right
-        return torch.from_numpy(image.take(down, 1, mode="clip").take(right, 2, mode="clip")), int(self.classes[self.rows[index]])
+        return torch.from_numpy(image.take(down, 1, mode="clip").take(right, 2, mode="clip")), int(
+            self.classes[self.rows[index]]
+        )
 
 
 class ImageTask(Task):
@@ -76,6 +78,8 @@ class ImageTask(Task):
     def predict(self, source: str, output: Path) -> None:
         pixels, _, names = images.load_images(source, self.config.data.target, self.assets)
         size = self.config.train.batch_size
-        batches = (torch.tensor(pixels[start : start + size], device=self.device) for start in range(0, len(names), size))
+        batches = (
+            torch.tensor(pixels[start : start + size], device=self.device) for start in range(0, len(names), size)
+        )
         found = [self.assets["classes"][index] for batch in batches for index in self._scores(batch).argmax(1).tolist()]
         write_rows(output, [("file", "prediction"), *zip(names, found, strict=True)])

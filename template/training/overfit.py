@@ -43,7 +43,9 @@ def overfit(task: Task, batches: Batches) -> None:
         if not math.isfinite(losses[-1] + get_grad_norm(task).item()):
             findings.append(f"at step {step + 1}, {(not_finite or ['the gradient'])[0]} is not finite")
             break
-        without_gradient -= {name for name, each in task.named_parameters() if each.grad is not None and each.grad.any()}
+        without_gradient -= {
+            name for name, each in task.named_parameters() if each.grad is not None and each.grad.any()
+        }
         optimizers.step()
         task.after_step(step / STEPS)
         if step % 50 == 0 or step == STEPS - 1:

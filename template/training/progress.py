@@ -8,7 +8,7 @@ from ..config import Config
 from ..data.batches import Batch
 
 TICKS = 10_000  # schedules see a time budget as so many steps
-HIGHER_IS_BETTER = re.compile("acc|auc|auroc|f1|r2|precision|recall|iou|dice|psnr|bleu|reward|return|score")
+HIGHER_IS_BETTER = re.compile(r"^(?!.*(loss|error)).*(acc|auc|auroc|f1|r2|precision|recall|iou|psnr|bleu|reward|score)")
 
 
 class Progress:
@@ -45,12 +45,16 @@ class Progress:
         vars(self).update(state)
 
 
+def higher_is_better(metric: str, mode: str) -> bool:
+    return mode == "max" if mode in ("min", "max") else bool(HIGHER_IS_BETTER.search(metric))
+
+
 class Best:
     """The best value of checkpoint.best_metric, and how many evaluations have not beaten it."""
 
     def __init__(self, config: Config) -> None:
-        self.metric, mode, self.patience = config.checkpoint.best_metric, config.checkpoint.best_mode, config.train.patience
-        self.higher = bool(HIGHER_IS_BETTER.search(self.metric or "")) if mode == "auto" else mode == "max"
+        self.metric, self.patience = config.checkpoint.best_metric, config.train.patience
+        self.higher = higher_is_better(self.metric or "", config.checkpoint.best_mode)
         self.value: float | None = None
         self.step = self.stale = 0
 

@@ -63,7 +63,7 @@ class EMA(nn.Module):
     """A frozen average of `model`, in `.module`. Call `update` once after each optimizer step.
 
     The decay is `constant`; or has a `warmup` that keeps it below (1 + k) / (10 + k) at update k; or rises to 1 on a
-    `cosine`, as in BYOL, over `steps` updates or by the fraction done that you pass to `update`.
+    `cosine` (Grill et al., 2020), over `steps` updates or by the fraction done that you pass to `update`.
     """
 
     def __init__(

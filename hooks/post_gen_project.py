@@ -1,0 +1,79 @@
+"""Copies the working project into the new one, under its own name."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
+REPOSITORY = Path(json.loads(r"""[{{ repository() | jsonify }}]""")[0])
+PACKAGE, WITH_EXAMPLES = ANSWERS["package_name"], ANSWERS["examples"] == "all"
+
+ALWAYS = """
+.github/workflows/test.yml .gitignore Makefile constraints.txt pyproject.toml
+train.py eval.py predict.py sweep.py report.py template/**/*.py tests/*.py tests/utils/*.py
+accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
+docs/cluster.md docs/data.md docs/exactness.md docs/experiments.md docs/utilities.md docs/your-task.md
+"""
+EXAMPLES = """
+configs/byol.yaml configs/finetune.yaml configs/image.yaml configs/lm.yaml configs/speedrun*.yaml data/numbers.jsonl
+template/tasks/byol.py template/tasks/finetune.py template/tasks/image.py template/tasks/lm.py
+template/models/cnn.py template/models/gpt.py template/data/images.py template/data/text.py template/training/muon.py
+tests/test_examples.py docs/examples.md
+"""
+
+
+def files(patterns: str) -> set[Path]:
+    return {path.relative_to(REPOSITORY) for pattern in patterns.split() for path in REPOSITORY.glob(pattern)}
+
+
+def untracked() -> set[Path]:
+    if not (REPOSITORY / ".git").exists():
+        return set()
+    listing = subprocess.run(["git", "ls-files", "-z", "--others", "--directory"], cwd=REPOSITORY, capture_output=True)
+    return set(map(Path, listing.stdout.decode().split("\0")[:-1]))
+
+
+def without_marked_parts(text: str) -> str:
+    for part in ["generator"] if WITH_EXAMPLES else ["generator", "examples"]:
+        text = re.sub(rf"(?ms)^ *(#|<!--) {part}: begin.*?{part}: end[^\n]*\n", "", text)
+    return re.sub(r"(?m)^ *(#|<!--) examples: (begin|end).*\n", "", text)
+
+
+def renamed(text: str) -> str:
+    """Only where the word is the package: in an import, a dotted name, a path, or alone in quotes."""
+    pattern = r'(?<![\w./-])template(?=\.[a-z_]|/| import )|(?<=import )template\b|(?<=")template(?=")'
+    return re.sub(r"(?m)^( *)(from \S+ import )([\w, ]+)$", wrapped, re.sub(pattern, PACKAGE, text))
+
+
+def wrapped(line: re.Match[str]) -> str:
+    """An import that a long name pushed over the formatter's limit."""
+    indent, start, names = line.groups()
+    listed = "".join(f"{indent}    {name},\n" for name in names.split(", "))
+    return line[0] if len(line[0]) <= 120 else f"{indent}{start}(\n{listed}{indent})"
+
+
+def with_answers(pyproject: str) -> str:
+    def quoted(text: str) -> str:
+        return json.dumps(" ".join(text.replace("\x7f", " ").split()), ensure_ascii=False)
+
+    values = {
+        "name": quoted(ANSWERS["project_slug"]),
+        "description": quoted(ANSWERS["description"]),
+        "authors": "[{ name = " + quoted(ANSWERS["author"]) + " }]" if ANSWERS["author"].strip() else "",
+        "license": "" if ANSWERS["license"] == "none" else quoted(ANSWERS["license"]),
+    }
+    pattern = rf"(?m)^({'|'.join(values)}) = .*\n"
+    return re.sub(pattern, lambda line: values[line[1]] and f"{line[1]} = {values[line[1]]}\n", pyproject)
+
+
+left_out = untracked() | (set() if WITH_EXAMPLES else files(EXAMPLES))
+for path in sorted(files(ALWAYS + EXAMPLES)):
+    if left_out.isdisjoint([path, *path.parents]):
+        text = renamed(without_marked_parts((REPOSITORY / path).read_text(encoding="utf-8")))
+        target = Path(PACKAGE, *path.parts[1:]) if path.parts[0] == "template" else path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(with_answers(text) if path.name == "pyproject.toml" else text, encoding="utf-8", newline="\n")
+if ANSWERS["license"] == "none":
+    Path("LICENSE").unlink()
+print(f"Your project is ready. Next: cd {ANSWERS['project_slug']} && make demo")

@@ -1,0 +1,29 @@
+"""Refuses a name that would not give a working project."""
+
+import json
+import keyword
+import re
+import sys
+
+ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
+OWN_NAMES = "accelerate_configs configs conftest data docs eval predict report runs slurm sweep sweeps tests train"
+# What the project's dependencies install.
+LIBRARIES = """
+accelerate annotated_doc annotated_types anyio arrow ast_serialize binaryornot build certifi charset_normalizer
+click cloudpickle contourpy cookiecutter coreweave_evaluations cruft cycler datasets dateutil dill distro execnet
+filelock fsspec functorch git gitdb google h11 hatchling hf_xet httpcore httpcore2 httpx httpx2 huggingface_hub
+hypothesis idna iniconfig isympy jinja2 joblib kernels kiwisolver librt markdown_it markupsafe matplotlib mdurl
+mpl_toolkits mpmath multiprocess mypy mypy_extensions narwhals networkx numpy opentelemetry packaging pandas
+pathspec pip platformdirs pluggy psutil py pyarrow pydantic pydantic_core pygments pylab pyparsing pyproject_hooks
+pytest regex requests rich ruff safetensors scipy setuptools shellingham sklearn slugify smmap sniffio
+sortedcontainers sympy text_unidecode threadpoolctl tokenizers tomlkit torch torchgen tqdm transformers
+trove_classifiers truststore typer typing_extensions typing_inspection tzdata urllib3 wandb xdist xxhash yaml
+"""
+
+slug, package = ANSWERS["project_slug"], ANSWERS["package_name"]
+if not re.fullmatch(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", slug, re.ASCII):
+    sys.exit(f"error: project_slug {slug!r} must be letters, digits and hyphens")
+if not (package.isidentifier() and package.isascii()) or keyword.iskeyword(package):
+    sys.exit(f"error: Python cannot import a package named {package!r}: choose another project_name or package_name")
+if package in {*sys.stdlib_module_names, *OWN_NAMES.split(), *LIBRARIES.split()}:
+    sys.exit(f"error: the package name {package!r} is taken: choose another project_name or package_name")

@@ -1,0 +1,74 @@
+"""Turns key=a,b into one checked run for each combination."""
+
+import io
+import itertools
+import math
+import re
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config import Config, load_config
+from ..data.cache import digest
+from ..data.sources import data_fingerprints
+from ..run.folder import state_of
+from ..task import build_task
+from ..utils import UserError
+
+MAX_RUNS = 1000
+
+
+class Job(NamedTuple):
+    folder: Path
+    arguments: list[str]  # for train.py
+    config: Config
+    is_finished: bool
+
+
+def split_values(text: str) -> list[str]:
+    """Splits at commas, but not inside brackets, inside a value in quotes, or after a backslash."""
+    values, depth = [""], 0
+    for token in re.findall(r"""(?<![^,\[{:\s])(?:"(?:\\.|[^"\\])*"|'(?:''|[^'])*')|\\,|.""", text, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}") and depth > 0)
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += "," if token == "\\," else token
+    return values
+
+
+def plan(files: list[str], overrides: list[str]) -> list[Job]:
+    """Every combination, after each has been checked against its folder and its task has been built once."""
+    grid: dict[str, list[str]] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        values = [text] if key == "run.dir" else split_values(text)
+        if not equals or key in grid or len(set(values)) < len(values) or (len(values) > 1 and "" in values):
+            raise UserError(f"expected each key once, as key=a,b with different values, but got {override!r}")
+        grid[key] = values
+    if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
+        raise UserError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
+
+    jobs, built = [], set()
+    for combination in itertools.product(*grid.values()):
+        chosen = dict(zip(grid, combination, strict=True))
+        name = ",".join(f"{_plain(key)}={_plain(value)}" for key, value in chosen.items() if len(grid[key]) > 1)
+        settings = [f"{key}={value}" for key, value in chosen.items()]
+        if not (root := load_config(files, settings).run.dir):
+            raise UserError("a sweep needs run.dir, the folder for its runs")
+        folder = Path(root).expanduser() / (_plain(name, 200) if len(name) > 200 else name or "run")
+        settings = [each for each in settings if not each.startswith("run.dir=")] + [f"run.dir={folder}"]
+        config = load_config(files, settings)
+        is_finished = state_of(folder, config, data_fingerprints(config)) == "finished"
+        if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
+            built.add(parts)
+            with redirect_stdout(io.StringIO()):
+                build_task(config).optimizers()
+        jobs.append(Job(folder, [f"--config={file}" for file in files] + settings, config, is_finished))
+    return jobs
+
+
+def _plain(text: str, length: int = 40) -> str:
+    """Fit for a folder's name, and still different from every other text's."""
+    plain = re.sub(r"[^\w.+-]+", "_", text)[-length:]
+    return text if plain == text else f"{plain.strip('_.')}-{digest(text)[:6]}"

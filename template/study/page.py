@@ -1,0 +1,73 @@
+"""A comparison as one HTML page that needs no other file and no script."""
+
+import base64
+import io
+from html import escape
+from typing import Any
+
+import matplotlib
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+
+from .comparison import Comparison, Table
+from .records import POINTS
+
+PAIRED = matplotlib.colormaps["tab20"](range(20))
+COLOURS = [to_hex(colour) for colour in [*PAIRED[::2], *PAIRED[1::2]]]
+STYLE = """
+body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
+th, td { padding: .25em .8em; text-align: left; white-space: pre; border-bottom: 1px solid #ddd }
+img { width: 520px; max-width: 100% }
+"""
+Curves = list[tuple[str, list[dict[str, float]]]]  # each run's colour and rows
+
+
+def render(comparison: Comparison) -> str:
+    curves = [(_colour(rank), run.rows()) for rank, (_, runs) in enumerate(comparison.groups, 1) for run in runs]
+    scores = dict.fromkeys([*(key.replace("val_ema/", "val/") for key in comparison.metrics), "train/loss"])
+    pairs = [f"<div>{_chart(curves, 'step', key)}{_chart(curves, 'train_seconds', key)}</div>" for key in scores]
+    updates = [_chart(curves, "step", key) for key in ("lr", "grad_norm", "clip_threshold")]
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>{len(curves)} runs</title><style>{STYLE}</style>
+<h1>Settings</h1><p>{escape(comparison.caption)}</p>{_table(comparison.settings_table())}
+<h1>Curves</h1><p>One line a run, in its setting's colour, through at most about {POINTS} of its points.</p>
+{"".join(pairs)}<div>{"".join(updates)}</div>
+<h1>Runs</h1>{_table(comparison.runs_table())}</html>
+"""
+
+
+def _colour(rank: int) -> str:
+    return COLOURS[(rank - 1) % len(COLOURS)]
+
+
+def _table(table: Table) -> str:
+    rows = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in table[0]) + "</tr>"]
+    for rank, *cells in table[1:]:
+        first = f'<td style="border-left: 1em solid {_colour(int(rank))}">{rank}</td>'
+        rows.append(f"<tr>{first}" + "".join(f"<td>{escape(cell)}</td>" for cell in cells) + "</tr>")
+    return "<table>" + "\n".join(rows) + "</table>"
+
+
+def _chart(curves: Curves, x: str, key: str) -> str:
+    figure = Figure(figsize=(5.4, 3.2), layout="constrained")
+    axes: Any = figure.subplots()
+    styles = {key.replace("val/", "val_ema/"): "--", key: "-"}
+    drawn: dict[str, list[float]] = {}
+    for colour, rows in reversed(curves):  # the best on top
+        for name, style in styles.items():
+            points = [(row[x], row[name]) for row in rows if x in row and name in row]
+            if values := [value for _, value in points if value == value]:
+                axes.plot(*zip(*points, strict=True), style, color=colour, lw=1, marker="." if len(values) < 3 else "")
+                drawn.setdefault(name, []).extend(values)
+    if not drawn:
+        return ""
+    values = [value for each in drawn.values() for value in each]
+    if key != "lr" and 0 < 20 * min(values) < max(values):
+        axes.set_yscale("log")
+    axes.set_title(key + " (dashed: EMA)" * (len(drawn) > 1), parse_math=False)
+    axes.set_xlabel(x)
+    axes.grid(alpha=0.3)
+    figure.savefig(svg := io.BytesIO(), format="svg")
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return f'<img alt="{escape(f"{key} against {x}")}" src="{source}">'
