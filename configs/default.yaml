@@ -24,8 +24,8 @@ data:
 
 optim:
   _target_: torch.optim.AdamW # any torch optimizer
-  lr: 3e-3 # the peak rate
-  weight_decay: 0.1 # not on biases and norm weights
+  lr: 6e-3 # the peak rate
+  # weight_decay: 0.1 # never on biases and norm weights; unset, the table task sets it by the table's size
 
 train:
   steps: 1000 # or epochs, or time

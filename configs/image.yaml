@@ -13,7 +13,7 @@ optim:
   weight_decay: 0.1
 
 train:
-  epochs: 12
+  epochs: 10
   batch_size: 64
 
 eval:

@@ -9,15 +9,15 @@ ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
 OWN_NAMES = "accelerate_configs configs conftest data docs eval predict report runs slurm sweep sweeps tests train"
 # What the project's dependencies install.
 LIBRARIES = """
-accelerate annotated_doc annotated_types anyio arrow ast_serialize binaryornot build certifi charset_normalizer
-click cloudpickle contourpy cookiecutter coreweave_evaluations cruft cycler datasets dateutil dill distro execnet
+accelerate aiohttp annotated_doc annotated_types anyio arrow ast_serialize binaryornot build certifi
+charset_normalizer click cloudpickle contourpy cookiecutter cruft cuda cycler datasets dateutil dill distro execnet
 filelock fsspec functorch git gitdb google h11 hatchling hf_xet httpcore httpcore2 httpx httpx2 huggingface_hub
-hypothesis idna iniconfig isympy jinja2 joblib kernels kiwisolver librt markdown_it markupsafe matplotlib mdurl
-mpl_toolkits mpmath multiprocess mypy mypy_extensions narwhals networkx numpy opentelemetry packaging pandas
-pathspec pip platformdirs pluggy psutil py pyarrow pydantic pydantic_core pygments pylab pyparsing pyproject_hooks
-pytest regex requests rich ruff safetensors scipy setuptools shellingham sklearn slugify smmap sniffio
-sortedcontainers sympy text_unidecode threadpoolctl tokenizers tomlkit torch torchgen tqdm transformers
-trove_classifiers truststore typer typing_extensions typing_inspection tzdata urllib3 wandb xdist xxhash yaml
+hypothesis idna iniconfig isympy jinja2 joblib kiwisolver librt markdown_it markupsafe matplotlib mdurl mpl_toolkits
+mpmath multiprocess mypy mypy_extensions narwhals networkx numpy nvidia opentelemetry packaging pandas pathspec pip
+platformdirs pluggy psutil py pyarrow pydantic pydantic_core pygments pylab pyparsing pyproject_hooks pytest regex
+requests rich ruff safetensors scipy setuptools shellingham sklearn slugify smmap sniffio sortedcontainers sympy
+text_unidecode threadpoolctl tokenizers tomlkit torch torchgen torchvision tqdm transformers triton trove_classifiers
+truststore typer typing_extensions typing_inspection tzdata urllib3 wandb xdist xxhash yaml
 """
 
 slug, package = ANSWERS["project_slug"], ANSWERS["package_name"]

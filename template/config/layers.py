@@ -31,7 +31,7 @@ def load_config(files: Sequence[str | Path] = (), overrides: Sequence[str] = (),
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         nested = flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
         if repeated := flat.keys() & nested:

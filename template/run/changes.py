@@ -4,8 +4,8 @@ from typing import Any
 
 from ..config import Config, flatten
 
-FREE = ("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed.")
-FREE += ("train.micro_batch_size", "train.compile", "data.workers")
+FREE_SECTIONS = ("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed.")
+FREE = (*FREE_SECTIONS, "train.micro_batch_size", "train.compile", "data.workers")
 
 
 def changes(before: Config, now: Config, data_before: dict[str, str], data_now: dict[str, str]) -> list[str]:

@@ -19,7 +19,7 @@ def save_weights(run: Path, task: Task, ema: EMA | None) -> None:
     """Every process must call this."""
     save_model(task.exported, run / "model.safetensors")
     if ema:
-        save_model(ema.module.exported, run / "ema.safetensors")  # type: ignore[arg-type]
+        save_model(ema.module.exported, run / "ema.safetensors")
     if type(task).export is not Task.export:  # it gets a whole model, even if this one is sharded
         from_main(lambda: _load_file(build_task(task.config, task.assets), run / "model.safetensors").export(run))
 

@@ -28,7 +28,7 @@ class Record:
             lines = (self.folder / "metrics.jsonl").read_bytes().split(b"\n")
         except OSError:
             return []
-        sample = set()
+        sample: set[bytes] = set()
         for kind in (lines, [line for line in lines if b'"val' in line]):
             sample.update(kind[:: 1 + len(kind) // POINTS], kind[-3:])
         return sorted((_numbers(row) for row in map(parse_row, sample) if row), key=lambda row: row["step"])

@@ -18,6 +18,7 @@ from ..tables import encoding
 from ..tables.columns import fit
 from ..tables.reading import Table
 from ..task import Mean, Task
+from ..training.optimizers import build_optimizer
 from ..utils import UserError
 
 
@@ -27,6 +28,9 @@ class TableTask(Task):
         ignore: list[str] = Field([], description="Columns to leave out: [a,b].")
         categorical: list[str] = Field([], description="Columns that hold categories, whatever they look like.")
         max_categories: int = Field(100, ge=1, description="How many values of a column get an input of their own.")
+        prior: float = Field(
+            1500, ge=0, description="Unless optim sets it, AdamW's weight decay is this over the rows."
+        )
 
     def prepare(self) -> dict[str, Any]:
         data = self.config.data
@@ -39,7 +43,7 @@ class TableTask(Task):
         columns = f"{len(fitted['numeric'])} numeric and {len(fitted['categorical'])} categorical columns"
         say(f"{data.path}: {table.length:,} rows; {target['name']} from {columns}, as {kind}")
         _say_notes(table.notes + fitted.pop("notes"))
-        return fitted
+        return fitted | {"rows": int(rows.sum())}
 
     def build_model(self, **arguments: Any) -> Any:
         self.classes, self.width = self.assets["target"].get("classes"), encoding.one_hot_width(self.assets)
@@ -51,6 +55,12 @@ class TableTask(Task):
         arrays, notes = encoding.encode(table, split_mask(self.config, split, table.length), self.assets)
         _say_notes(notes if path == self.config.data.path else table.notes + notes)
         return arrays
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """A small table needs a strong decay not to be learnt by heart, and a large one needs next to none."""
+        decay = {"weight_decay": self.settings.prior / self.assets["rows"]}
+        is_adamw = self.config.optim["_target_"].endswith("AdamW")
+        return [build_optimizer((decay if is_adamw else {}) | self.config.optim, self.parameters())]
 
     def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, Mean]:
         output, target = self.model(encoding.to_matrix(batch, self.width)).float(), batch["target"]

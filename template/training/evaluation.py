@@ -30,7 +30,7 @@ class Evaluation:
     def __call__(self, tasks: dict[str, Any]) -> dict[str, Any]:
         """The metrics of each task, such as the model and its EMA, under its prefix."""
         self.timer.resume()
-        metrics = {}
+        metrics: dict[str, Any] = {}
         for prefix, task in tasks.items():
             share_buffers(saved_buffers(task))
             with self._evaluating(task):

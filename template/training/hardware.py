@@ -81,4 +81,4 @@ def saved_buffers(task: nn.Module) -> list[Tensor]:
 def share_buffers(buffers: list[Tensor]) -> None:
     """Gives every process the main one's buffers."""
     if buffers and is_distributed():
-        dist._broadcast_coalesced(dist.group.WORLD, buffers, 1 << 28)  # type: ignore[arg-type]
+        dist._broadcast_coalesced(dist.group.WORLD, buffers, 1 << 28, 0)  # type: ignore[arg-type]

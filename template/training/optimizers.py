@@ -17,7 +17,7 @@ from ..utils.shards import shard_like
 def build_optimizer(config: dict[str, Any], parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
     """Biases and norm weights, which have fewer than two dimensions, get no weight decay."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [parameter for parameter in trainable if parameter.ndim >= 2]},
         {"params": [parameter for parameter in trainable if parameter.ndim < 2], "weight_decay": 0.0},
     ]

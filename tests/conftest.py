@@ -1,0 +1,38 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from . import launching
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    scratch = tempfile.mkdtemp(prefix="tests-")
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_CACHE=scratch, HF_HUB_OFFLINE="1")
+    os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", WANDB_BASE_URL="http://127.0.0.1:9")
+    os.environ.update(WANDB_CONFIG_DIR=scratch, WANDB_CACHE_DIR=scratch, NETRC=f"{scratch}/netrc")
+    os.environ.pop("WANDB_API_KEY", None)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_the_project(monkeypatch, request):
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    monkeypatch.chdir(launching.ROOT)
+    yield
+    launching.Job.end_all()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"

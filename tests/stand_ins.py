@@ -1,0 +1,36 @@
+"""Small offline stand-ins for test_configs.py: a function named as a config gives overrides for it."""
+
+
+def default(folder):
+    return []
+
+
+# examples: begin
+
+
+def lm(folder):
+    (folder / "text.txt").write_text("".join(f"{n} and {n} make {2 * n}.\n" for n in range(400)))
+    return [f"data.path={folder / 'text.txt'}", "train.batch_size=8", "task.sample_length=10"]
+
+
+speedrun = speedrun_long = lm
+
+
+def byol(folder):
+    return ["train.batch_size=16", "task.probe_examples=100", "model.widths=[4,8]", "task.features=16"]
+
+
+def finetune(folder):
+    import tokenizers
+    import transformers
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: number for number, token in enumerate(["<|endoftext|>", *letters])}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder / "tiny")
+    config = transformers.GPT2Config(vocab_size=257, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.set_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder / "tiny")
+    return [f"model.name={folder / 'tiny'}", "optim.lr=1e-3", "task.max_length=96"]
+
+
+# examples: end

@@ -1,0 +1,170 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from template.config import load_config
+from template.models.mlp import MLP
+from template.training.optimizers import build_optimizer
+
+from .launching import TOY, command, curve, launcher, outcome, rows, script, start, summary, train
+
+
+def test_the_default_run_learns_and_writes_its_folder(run):
+    result = train(run).ok()
+    found = summary(run)
+    assert found["metrics"]["val/accuracy"] >= 0.97 and found["metrics"]["val_ema/accuracy"] >= 0.97
+    assert (found["status"], found["step"], found["val_count"]) == ("finished", 1000, round(1797 * 0.2))
+    assert found["params"] == 65 * 128 + 129 * 128 + 129 * 10
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-1000", "step-500"]
+    assert load_config([run / "config.yaml"]) == load_config(overrides=[f"run.dir={run}"])
+    MLP(64, 10).load_state_dict(load_file(run / "model.safetensors"))
+    assert result.err == "" and "\r" not in result.out
+
+
+@pytest.mark.slow
+def test_multi_cpu_is_two_processes_with_one_voice(run):
+    result = command(*launcher("multi_cpu"), f"run.dir={run}", "train.steps=20").ok()
+    assert summary(run)["world_size"] == 2 and result.out.count("run folder") == 1
+
+
+def test_biases_and_norm_weights_do_not_decay():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
+    optimizer = build_optimizer({"_target_": "torch.optim.AdamW", "weight_decay": 0.5}, model.parameters())
+    assert [(len(group["params"]), group["weight_decay"]) for group in optimizer.param_groups] == [(1, 0.5), (3, 0)]
+
+
+def test_clipping_and_the_ema_can_be_turned_off(run):
+    train(run, TOY, "clip.mode=none", "ema.decay=null").ok()
+    assert set(curve(run, "clip_threshold")) == {None} and not curve(run, "val_ema/loss")
+    assert not (run / "ema.safetensors").exists()
+
+
+def test_evaluation_is_outside_the_timer(run):
+    train(run, TOY, "train.steps=2", "eval.every=1", "task.eval_seconds=0.5", "task.step_seconds=0.05").ok()
+    found = summary(run)
+    assert found["eval_seconds"] >= 2 and found["train_seconds"] >= 0.1
+    assert found["train_seconds"] + found["eval_seconds"] <= found["wall_seconds"]
+
+
+def test_how_often_a_run_looks_at_itself_changes_nothing(tmp_path):
+    noisy = [TOY, "model.dropout=0.2", "task.augment=true"]
+    train(tmp_path / "a", *noisy).ok()
+    train(tmp_path / "b", *noisy, "eval.every=3", "log.every=7", "checkpoint.every=99", "log.profile=2").ok()
+    assert outcome(tmp_path / "a")[0] == outcome(tmp_path / "b")[0]
+    assert [row["step"] for row in rows(tmp_path / "b") if "lr" in row] == [7, 14, 21, 28, 35, 40]
+    assert "aten::addmm" in (tmp_path / "b" / "trace.json").read_text()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("optim.learning_rate=1", "optim.lr"),
+        ("--config=nowhere.yaml", "nowhere.yaml"),
+        ("data.path=nowhere.csv", "nowhere.csv"),
+        ("data.target=lable", "did you mean label"),
+        ("optim.lr=-1", "optim"),
+        ("checkpoint.best_metric=val/acuracy", "val/accuracy"),
+    ],
+)
+def test_a_mistake_is_one_message_and_leaves_nothing(mistake, words, processes, run):
+    train(run, mistake, processes=processes).refused(words)
+    assert not run.exists()
+
+
+def test_a_finished_run_reports_and_does_nothing_even_when_moved(run, tmp_path):
+    train(tmp_path / "first", TOY).ok()
+    shutil.move(tmp_path / "first", run)
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    assert "finished" in train(run, TOY, "log.every=5").ok().out
+    assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+
+
+def test_a_change_is_refused_with_both_values_unless_it_is_meant(run):
+    train(run, TOY).ok()
+    train(run, TOY, "train.steps=50", "seed=4").refused("train.steps: was 40, is now 50", "seed: was 0, is now 4")
+    train(run, TOY, "train.steps=50", "run.allow_changes=true").ok()
+    assert [row["step"] for row in rows(run)] == list(range(1, 51))
+    train(run, f"--config={run / 'config.yaml'}", "seed=4").refused("seed")
+
+
+def test_data_may_move_but_not_change(run, tmp_path):
+    table = shutil.copy("data/digits.csv", tmp_path / "digits.csv")
+    train(run, "train.steps=5", "run.time_limit=0.001").ok()
+    train(run, "train.steps=5", "run.time_limit=0.001", f"data.path={table}").ok()
+    table.write_text(table.read_text().replace(",16,", ",15,", 1))
+    train(run, "train.steps=5", f"data.path={table}").refused("data.path: the content")
+
+
+def test_a_folder_in_use_is_refused_and_a_killed_run_frees_it(run):
+    settings = [TOY, "task.step_seconds=0.05", "train.steps=9999"]
+    first = start(run, *settings).reach(run, 1)
+    train(run, *settings).refused("in use")
+    first.kill()
+    train(run, *settings, "run.time_limit=0.001").ok()
+
+
+def test_other_peoples_results_are_not_overwritten(run):
+    run.mkdir()
+    (run / "model.safetensors").write_text("mine")
+    train(run, TOY).refused("model.safetensors")
+    assert [path.read_text() for path in run.iterdir()] == ["mine"]
+
+
+def test_a_new_run_can_start_from_anothers_weights(run, tmp_path):
+    train(tmp_path / "first", TOY).ok()
+    train(run, TOY, f"train.init_from={tmp_path / 'first'}", "optim.lr=0", "train.steps=1").ok()
+    assert outcome(run)[0]["model.safetensors"] == outcome(tmp_path / "first")[0]["model.safetensors"]
+
+
+def test_latest_and_best_are_separate_and_patience_ends_the_run(run):
+    train(run, TOY, "checkpoint.best_mode=max", "train.patience=2", "checkpoint.keep=1").ok()
+    assert (summary(run)["status"], summary(run)["step"], summary(run)["best"]["step"]) == ("finished", 30, 10)
+    assert sorted(str(path.relative_to(run)) for path in run.glob("*/step-*")) == [
+        "best/step-10",
+        "checkpoints/step-30",
+    ]
+
+
+def test_wandb_goes_offline_by_itself_and_holds_one_whole_curve_after_a_resume(run):
+    env = {"WANDB_MODE": "auto"}
+    train(run, TOY, "run.time_limit=0.001", env=env).ok()
+    assert train(run, TOY, env=env).ok().err == ""
+    segments = sorted((run / "wandb").glob("offline-run-*"))
+    assert len({segment.name.rpartition("-")[2] for segment in segments}) == 1
+    print(command("wandb", "leet", "history", segments[-1], "--keys", "train/loss").ok().out[:1500])
+    assert 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "finding"),
+    [
+        ("optim.lr=1e-9", "did not halve"),
+        ("task.flaw=unused", "never got a gradient: spare.bias, spare.weight"),
+        ("task.nan_from=0", "is not finite"),
+    ],
+)
+def test_the_overfit_check_says_what_it_finds(setting, finding, run):
+    train(run, TOY, "train.overfit=true", setting).refused(finding, status=1)
+
+
+def test_the_overfit_check_passes_a_sound_task_and_writes_nothing(run):
+    assert "learns one batch" in train(run, "train.overfit=true").ok().out and not run.exists()
+
+
+def test_eval_repeats_the_runs_numbers_for_each_kind_of_weights_on_any_layout(run):
+    train(run, TOY, "checkpoint.best_mode=max").ok()
+    for weights, key, index, processes in [("final", "val", -1, 3), ("ema", "val_ema", -1, 1), ("best", "val", 0, 1)]:
+        found = json.loads(script("eval.py", run, "--weights", weights, processes=processes).ok().out)
+        assert found[f"{key}/loss"] == pytest.approx(curve(run, f"{key}/loss")[index], rel=1e-6)
+        assert found["val_count"] == summary(run)["val_count"]
+
+
+def test_eval_of_a_stopped_run_uses_its_checkpoint_and_says_so(run):
+    train(run, TOY, "run.time_limit=0.001", "eval.every=1").ok()
+    result = script("eval.py", run, "--weights=ema").ok()
+    assert json.loads(result.out)["val_ema/loss"] == curve(run, "val_ema/loss")[0] and "step-1" in result.err
+    script("eval.py", run.parent).refused("not a run folder")
