@@ -163,7 +163,9 @@ def outcome(run):
 
 def assert_close(run, other, tolerance=1e-5):
     for ours, theirs in zip(outcome(run)[1], outcome(other)[1], strict=True):
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=tolerance)
+        assert ours.keys() == theirs.keys()
+        for key, value in ours.items():
+            assert value == theirs[key] or value == pytest.approx(theirs[key], rel=tolerance, abs=tolerance), key
     for file in run.glob("*.safetensors"):
         ours, theirs = load_file(file), load_file(other / file.name)
         assert ours.keys() == theirs.keys()

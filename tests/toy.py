@@ -89,7 +89,7 @@ class Toy(Task):
         total, count = (errors * batch["mask"]).sum(), batch["mask"].sum()
         if self.training and self.settings.nan_from <= self.done < self.settings.nan_to and get_rank() == 0:
             total = total * float("nan")
-        if self.training:
+        if self.training and self.settings.notes:
             self.note("seen", batch["index"].tolist())
         if flaw == "count":
             return {"loss": Mean(total / count.clamp(min=1), 1)}
@@ -110,6 +110,5 @@ class Toy(Task):
             self.note("sum", [sum(local_part(each).sum().item() for each in self.parameters())])
 
     def note(self, name, values):
-        if self.settings.notes:
-            with Path(self.settings.notes, f"{name}-{get_rank()}").open("a") as file:
-                print(*values, file=file)
+        with Path(self.settings.notes, f"{name}-{get_rank()}").open("a") as file:
+            print(*values, file=file)

@@ -46,7 +46,7 @@ def test_threshold_is_numpys_percentile_of_the_window(norms, percentile, length)
     for count, norm in enumerate(norms, 1):
         threshold = clip(clipper, norm)
         expected = np.percentile(norms[:count][-length:], percentile) if count >= 10 else None
-        assert threshold == pytest.approx(expected, rel=1e-12)
+        assert threshold == expected
         assert clipper.model.weight.grad.item() == pytest.approx(min(norm, expected or norm), rel=2e-3)
 
 

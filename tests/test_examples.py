@@ -1,0 +1,119 @@
+import csv
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from template.config import load_config
+from template.models.gpt import GPT
+from template.run.weights import load_task
+from template.task import build_task
+from template.training.muon import orthogonalise
+
+from . import stand_ins
+from .launching import curve, outcome, script, summary, train
+
+IMAGE, LM, FINETUNE, BYOL = (f"--config=configs/{name}.yaml" for name in ("image", "lm", "finetune", "byol"))
+
+
+def test_images_of_mixed_sizes_and_modes_train_and_a_broken_one_is_named(run, tmp_path):
+    for number, mode in enumerate(["RGB", "L", "RGBA", "P", "I;16", "1"] * 4):
+        name, shade = ("dark", 0) if number < 12 else ("light", 255)
+        (tmp_path / "images" / name).mkdir(parents=True, exist_ok=True)
+        pixels = np.full((10 + number, 40 - number), shade * 257, np.uint16)
+        image = Image.fromarray(pixels) if mode == "I;16" else Image.fromarray(pixels.astype(np.uint8)).convert(mode)
+        image.save(tmp_path / "images" / name / f"{number}.png")
+    settings = [IMAGE, f"data.path={tmp_path / 'images'}", "train.steps=20", "train.batch_size=8"]
+    train(run, *settings).ok()
+    script("predict.py", run, tmp_path / "images", "--output", tmp_path / "out.csv").ok()
+    found = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert len(found) == 24 and all(f"/{row['prediction']}/" in row["file"] for row in found)
+    (tmp_path / "images" / "dark" / "torn.png").write_bytes(b"\x89PNG")
+    train(tmp_path / "second", *settings).refused("torn.png")
+
+
+def test_byols_target_trails_the_online_network(run, tmp_path):
+    train(run, BYOL, *stand_ins.byol(tmp_path), "train.steps=10").ok()
+    task, untrained = load_task(run), build_task(load_config([run / "config.yaml"]))
+    first, target, online = (each[0][0].weight for each in (untrained.model, task.target.module, task.model))
+    assert 0 < (target - first).norm() < (online - first).norm() / 5 and task.target.updates == 10
+    assert summary(run)["metrics"]["val/probe_accuracy"] > 0.3
+
+
+def test_the_gpt_cannot_see_the_future():
+    torch.manual_seed(0)
+    model, tokens = GPT(20, width=24, depth=2, heads=2), torch.randint(20, (1, 16))
+    for parameter in model.parameters():  # zeros would hide a leak
+        torch.nn.init.normal_(parameter, std=0.3)
+    for place in range(16):
+        changed = tokens.clone()
+        changed[0, place] = (changed[0, place] + 1) % 20
+        difference = (model(tokens) - model(changed)).abs().amax(-1)[0]
+        assert not difference[:place].any() and difference[place:].all()
+
+
+def test_muons_update_is_near_the_orthogonal_factor():
+    matrix = torch.randn(24, 8, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    assert torch.linalg.matrix_norm(orthogonalise(matrix) - left @ right, 2) < 0.35
+
+
+def test_lm_evaluates_every_character_but_the_first_and_prints_samples(run, tmp_path):
+    text = "12 and 12 make 24?\n" * 9
+    (tmp_path / "val.txt").write_text(text)
+    result = train(run, LM, *stand_ins.lm(tmp_path), f"data.val_path={tmp_path / 'val.txt'}", "train.steps=20").ok()
+    task = load_task(run)
+    tokens = torch.tensor(task.tokenizer.encode(text)).long()
+    losses = []
+    for start in range(0, len(text) - 1, 64):
+        window = tokens[start : start + 65]
+        losses += torch.nn.functional.cross_entropy(task.model(window[None, :-1])[0], window[1:], reduction="none")
+    assert summary(run)["val_count"] == len(text) - 1 and "val/sample:" in result.out
+    assert curve(run, "val/loss")[-1] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
+    script("predict.py", run, tmp_path / "val.txt", "--output", tmp_path / "out.csv").ok()
+    assert len(list(csv.DictReader((tmp_path / "out.csv").open(newline="")))) == 9
+
+
+def test_lm_runs_as_it_stands_and_takes_a_tokenizer(run, tmp_path):
+    stand_ins.finetune(tmp_path)
+    train(run, LM, f"task.tokenizer={tmp_path / 'tiny'}", "train.steps=5", "data.val_fraction=0.01").ok()
+    shutil.rmtree(tmp_path / "tiny")
+    assert load_task(run).tokenizer.size == 257 and curve(run, "val/loss")[-1] < math.log(257)
+
+
+def test_lm_with_muon_streams_and_shards(tmp_path):
+    settings = [LM, *stand_ins.lm(tmp_path), "train.steps=6", "data.streaming=true", "data.shuffle_buffer=150"]
+    train(tmp_path / "one", *settings).ok()
+    train(tmp_path / "two", *settings, "distributed.fsdp=true", processes=2).ok()
+    assert outcome(tmp_path / "two")[1][-1] == pytest.approx(outcome(tmp_path / "one")[1][-1], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_finetuning_lowers_the_loss_that_transformers_computes_for_the_export(run, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    pairs = [{"prompt": f"Spell {n}:", "response": word} for n, word in [(3, " three"), (21, " twenty-one")]]
+    (tmp_path / "val.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    train(run, FINETUNE, *stand_ins.finetune(tmp_path), f"data.val_path={tmp_path / 'val.jsonl'}").ok()
+
+    def loss(folder):
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        total = count = 0
+        for pair in pairs:
+            prompt, response = (
+                tokenizer.encode(pair["prompt"]),
+                tokenizer.encode(pair["response"] + tokenizer.eos_token),
+            )
+            tokens, labels = torch.tensor([prompt + response]), torch.tensor([[-100] * len(prompt) + response])
+            total, count = total + model(tokens, labels=labels).loss.item() * len(response), count + len(response)
+        return total / count
+
+    assert curve(run, "val/loss")[-1] == pytest.approx(loss(run / "pretrained"), rel=1e-5)
+    assert curve(run, "val/loss")[-1] < loss(tmp_path / "tiny") - 0.5
+    shutil.rmtree(tmp_path / "tiny")
+    script("predict.py", run, tmp_path / "val.jsonl", "--output", tmp_path / "out.csv").ok()
+    assert (tmp_path / "out.csv").read_text().startswith("prompt,response,prediction")
