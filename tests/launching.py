@@ -62,7 +62,8 @@ class Job:
     started = []
 
     def __init__(self, *argv, processes=1, env=None, cwd=ROOT):
-        argv, env = list(map(str, argv)), {**os.environ, **(env or {})}
+        argv = list(map(str, argv))
+        env = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
         self.scratch = tempfile.TemporaryDirectory()
         self.logs = [Path(self.scratch.name, name) for name in ("out", "err")]
         with self.logs[0].open("a") as out, self.logs[1].open("a") as err:

@@ -15,7 +15,7 @@ from template.task import build_task
 from template.training.muon import orthogonalise
 
 from . import stand_ins
-from .launching import curve, outcome, script, summary, train
+from .launching import curve, script, summary, train
 
 IMAGE, LM, FINETUNE, BYOL = (f"--config=configs/{name}.yaml" for name in ("image", "lm", "finetune", "byol"))
 
@@ -89,7 +89,7 @@ def test_lm_with_muon_streams_and_shards(tmp_path):
     settings = [LM, *stand_ins.lm(tmp_path), "train.steps=6", "data.streaming=true", "data.shuffle_buffer=150"]
     train(tmp_path / "one", *settings).ok()
     train(tmp_path / "two", *settings, "distributed.fsdp=true", processes=2).ok()
-    assert outcome(tmp_path / "two")[1][-1] == pytest.approx(outcome(tmp_path / "one")[1][-1], rel=1e-3)
+    assert curve(tmp_path / "two", "val/loss") == pytest.approx(curve(tmp_path / "one", "val/loss"), rel=1e-4)
 
 
 @pytest.mark.slow

@@ -130,13 +130,24 @@ def test_latest_and_best_are_separate_and_patience_ends_the_run(run):
 
 
 def test_wandb_goes_offline_by_itself_and_holds_one_whole_curve_after_a_resume(run):
-    env = {"WANDB_MODE": "auto"}
+    env = {"WANDB_MODE": None}
     train(run, TOY, "run.time_limit=0.001", env=env).ok()
     assert train(run, TOY, env=env).ok().err == ""
     segments = sorted((run / "wandb").glob("offline-run-*"))
     assert len({segment.name.rpartition("-")[2] for segment in segments}) == 1
-    print(command("wandb", "leet", "history", segments[-1], "--keys", "train/loss").ok().out[:1500])
-    assert 0
+    latest = run / "wandb" / "latest-run"
+    for key in ("train/loss", "val_ema/loss"):
+        history = json.loads(command("wandb", "leet", "history", latest, "--keys", key, "--limit", 99).ok().out)
+        assert [(row["_step"], row[key]) for row in history["rows"]] == [
+            (r["step"], r[key]) for r in rows(run) if key in r
+        ]
+    told = json.loads(command("wandb", "leet", "summary", latest).ok().out)
+    assert told["config"]["train"]["batch_size"] == 50
+
+    script("eval.py", run, env=env).ok()
+    evaluated = json.loads(command("wandb", "leet", "summary", latest).ok().out)
+    print(evaluated)
+    assert evaluated["run_id"] != told["run_id"] == evaluated["group"]
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ class Toy(Task):
 
     def before_step(self, done):
         self.done, self.calls = done, self.calls + 1
-        time.sleep(self.settings.step_seconds)
+        time.sleep(self.settings.step_seconds + 0.2 * os.path.exists(os.environ.get("SLOW_WHILE", "")))
         trouble = os.environ.get("TROUBLE") if done >= 0.5 and get_rank() == int(os.environ.get("IN_RANK", 0)) else ""
         if trouble == "exception":
             raise ZeroDivisionError("a bug in the task")

@@ -35,8 +35,9 @@ def run_script(main: Callable[[], None]) -> None:
     except Exception as error:
         _fail(*explain(error), can_meet=not isinstance(error, ConnectionError))
     finished.set()
-    if dist.is_initialized():
+    if rendezvous.has_met():
         watchdog.join(PATIENCE)
+        _meet("left", wait=dist.get_rank() == 0)  # the store may live in rank 0
         dist.destroy_process_group()
 
 
@@ -80,13 +81,6 @@ def _fail(status: int, message: str, can_meet: bool) -> NoReturn:
             rendezvous.job_store(PATIENCE * 6)  # a mistake in the config comes before the processes have met
         first[:] = json.loads(rendezvous.job_store().compare_set("failure", "", json.dumps(first)))
 
-    def wait_for_others() -> None:
-        # A launcher kills the others when the first one exits, and the store may live in this process.
-        count = rendezvous.job_store().add("ended", 1)
-        while count < world_size:
-            time.sleep(0.02)
-            count = rendezvous.job_store().add("ended", 0)
-
     if together := world_size > 1 and can_meet:
         _at_most(PATIENCE if rendezvous.has_met() else PATIENCE * 7, agree)
     if first[0] == rank:
@@ -97,10 +91,21 @@ def _fail(status: int, message: str, can_meet: bool) -> NoReturn:
             with suppress(Exception):
                 clean_up(str(first[2]).rpartition("\nerror")[2].removeprefix("error").lstrip(": "))
     if together:
-        _at_most(PATIENCE, wait_for_others)
+        _meet("reported", wait=True)  # a launcher kills the others when the first one exits
+        _meet("left", wait=rank == 0)
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(int(first[1]))  # type: ignore[call-overload]  # an orderly exit would wait for the process group
+
+
+def _meet(place: str, wait: bool) -> None:
+    def arrive() -> None:
+        count = rendezvous.job_store().add(place, 1)
+        while wait and count < world_info_from_env()[2]:
+            time.sleep(0.02)
+            count = rendezvous.job_store().add(place, 0)
+
+    _at_most(PATIENCE, arrive)
 
 
 def _at_most(seconds: float, work: Callable[[], None]) -> None:

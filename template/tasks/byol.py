@@ -39,8 +39,7 @@ def view(pixels: Tensor, dice: Tensor, smallest: float) -> Tensor:
 
 
 def head(before: int, hidden: int, after: int) -> nn.Module:
-    # LayerNorm, because BatchNorm1d refuses a micro-batch of one.
-    return nn.Sequential(nn.Linear(before, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, after))
+    return nn.Sequential(nn.Linear(before, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, after))
 
 
 class ByolTask(Task):

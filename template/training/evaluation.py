@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from ..data.batches import Batches
 from ..task import Mean, Task
-from ..utils import GlobalTimer, UserError
+from ..utils import GlobalTimer, UserError, is_distributed
 from ..utils.errors import did_you_mean
 from ..utils.processes import sum_over_processes, to_host
-from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
 from .hardware import saved_buffers, share_buffers
 
@@ -59,7 +59,10 @@ class Evaluation:
             return {}
         reseed(derive_seed(self.seed, "evaluate"), self.accelerator.device)
         values = {name: value if isinstance(value, str) else float(value) for name, value in task.evaluate().items()}
-        return from_main(lambda: values)  # all must agree on what is best
+        if is_distributed():
+            dist.broadcast_object_list(agreed := [values])  # all must agree on what is best
+            return agreed[0]
+        return values
 
     def try_out(self, task: Task, wanted: str | None) -> None:
         """Runs one micro-batch and looks for the metric, so that a mistake shows before a run folder is made."""

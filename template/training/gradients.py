@@ -40,8 +40,6 @@ class Gradients:
         self.device, self.fp16 = accelerator.device, accelerator.mixed_precision == "fp16"
         self.loss_scale = FIRST_SCALE if self.fp16 else 1.0
         self.good_steps = self.bad_steps = 0  # in a row
-        # DDP regroups its gradients after its first pass. From three processes on, that changes the rounding.
-        self.must_rehearse = self.world_size > 2 and not self.sharded
 
     def compute(self, batch: Batch, step: int, stop: bool, seconds: float) -> Outcome:
         """Leaves the gradient in the parameters. The step's one collective also carries `stop` and the clock."""
@@ -49,10 +47,6 @@ class Gradients:
         if self.sharded:
             share_buffers(buffers)  # DDP does this itself
         before = [buffer.clone() for buffer in buffers]
-        if self.must_rehearse:
-            self.must_rehearse = False
-            self._backward(batch, step)
-            self._restore(before)
         values = self._backward(batch, step)
 
         gradients = local_gradients(self.parameters)
@@ -67,7 +61,8 @@ class Gradients:
         grad_norm = (math.sqrt(norm_sum) if self.sharded else norm_sum) * factor
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if not finite:
-            self._restore(before)
+            for buffer, value in zip(saved_buffers(self.task), before, strict=True):
+                buffer.copy_(value)
         elif factor != 1 and gradients:
             torch._foreach_mul_(gradients, factor)
         self._keep_score(finite, math.isfinite(loss), step)
@@ -88,10 +83,6 @@ class Gradients:
                 total, count = (0, 0) if part.is_filler else (total.detach(), count)
                 sums[name] = (sums[name][0] + total, sums[name][1] + count) if name in sums else (total, count)
         return sums
-
-    def _restore(self, buffers: list[torch.Tensor]) -> None:
-        for buffer, value in zip(saved_buffers(self.task), buffers, strict=True):
-            buffer.copy_(value)
 
     def _keep_score(self, finite: bool, loss_is_finite: bool, step: int) -> None:
         if finite:

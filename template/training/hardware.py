@@ -46,7 +46,17 @@ def distribute(task: Task, ema: EMA | None, accelerator: Accelerator, config: Co
         if ema:
             ema.to(accelerator.device)
         model = accelerator.prepare(task)
+        if accelerator.num_processes > 2:
+            _settle_buckets(model, task)
     return torch.compile(model) if config.train.compile else model  # type: ignore[return-value]
+
+
+def _settle_buckets(model: nn.Module, task: Task) -> None:
+    """DDP regroups gradients after its first pass, which changes how three or more add up. So that pass is a dummy."""
+    forward = task.forward
+    vars(task)["forward"] = lambda _: sum(each.sum() for each in task.parameters() if each.requires_grad)
+    model(torch.zeros(1)).backward()
+    vars(task)["forward"] = forward
 
 
 def blocks(task: nn.Module) -> list[nn.Module]:

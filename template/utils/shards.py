@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, empty_like
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -19,9 +19,11 @@ def whole(tensor: Any) -> Tensor:
 
 
 def shard_like(tensor: Tensor, like: Any) -> Tensor:
-    """This process's part of a full tensor, laid out as `like` is."""
-    if not is_sharded(like) or tensor.shape != like.shape:
+    """This process's part of a full tensor, laid out as `like` is. Fused optimizers rely on equal strides."""
+    if tensor.shape != like.shape:
         return tensor
+    if not is_sharded(like):
+        return tensor if like.is_contiguous() else empty_like(like, dtype=tensor.dtype).copy_(tensor)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

@@ -1,0 +1,1 @@
+"""Speed, as ratios between things that are timed side by side."""

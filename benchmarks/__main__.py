@@ -1,0 +1,29 @@
+"""Prints the tables of docs/speed.md. Run it on an idle machine."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from . import growth, loop_cost, time_to_loss
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", choices=["loop", "growth", "loss", "million"], help="`million` runs only when named")
+parser.add_argument("--repeats", type=int, default=3, help="the loop's cost is the best of so many")
+parser.add_argument("--text", type=Path, help="tiny Shakespeare, for the time to a loss")
+parser.add_argument("--baseline-seconds", type=float, help="nanoGPT's training time on this machine")
+parser.add_argument("--plot", type=Path, help="where to draw loss against training time")
+args = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as cache:
+    os.environ["HF_DATASETS_CACHE"] = cache
+    if args.only in (None, "loop"):
+        loop_cost.run(args.repeats)
+    if args.only in (None, "growth"):
+        growth.run()
+    if args.only == "million":
+        growth.million_steps()
+    if args.only in (None, "loss") and args.text and args.baseline_seconds:
+        time_to_loss.run(args.text, args.baseline_seconds, args.plot)
+    elif args.only in (None, "loss"):
+        print("The time to a loss needs --text and --baseline-seconds; see docs/speed.md.")

@@ -1,0 +1,155 @@
+"""Costs that must not grow with the history, the step, the model or the data."""
+
+import functools
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from template.config import load_config
+from template.data.batches import Batches
+from template.run.checkpoints import Checkpoints
+from template.run.files import parse_row, read_json
+from template.task import build_task
+from template.utils import AutoGradClipper
+
+from .measuring import QUIET, ROOT, print_table, python, train
+
+HEADER = ["what", "this", "against", "ratio"]
+
+
+def compare(what: str, this: float, against: float) -> list[Any]:
+    return [what, this, against, this / against]
+
+
+def autoclip() -> list[list[Any]]:
+    task = build_task(load_config())
+    for parameter in task.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    norms, clippers = np.random.default_rng(0).lognormal(size=1_010_000), []
+    for length in (1_000_000, 1000):
+        clippers.append(AutoGradClipper(task, 10, length))
+        clippers[-1].load_state_dict({"history": torch.tensor(norms[:length])})
+
+    def step(clipper: AutoGradClipper, norm: float) -> None:
+        clipper.parameters[0].grad.fill_(norm)  # type: ignore[union-attr]
+        clipper.clip_gradients()
+
+    def cost(clipper: AutoGradClipper, fresh: np.ndarray) -> float:
+        return timeit.timeit(lambda: [step(clipper, norm) for norm in fresh], number=1) / len(fresh) * 1e6  # type: ignore[func-returns-value]
+
+    rounds = [[cost(clipper, fresh) for clipper in clippers] for fresh in np.split(norms[1_000_000:], 10)]
+    long, short = np.min(rounds, 0).tolist()
+    history = norms[:1_000_000].tolist()
+    sort = min(timeit.repeat(lambda: np.percentile(history, 10), number=1, repeat=3)) * 1e6
+    return [
+        compare("AutoClip with a million norms against a thousand, µs", long, short),
+        compare("numpy.percentile on a million against AutoClip, µs", sort, long),
+    ]
+
+
+def late_batch() -> list[list[Any]]:
+    task = build_task(load_config())
+
+    def cost(step: int) -> float:
+        loaders = [Batches(task, "train").load(torch.device("cpu"), step * 64) for _ in range(20)]
+        return min(timeit.timeit(functools.partial(next, loader), number=1) for loader in loaders) * 1e6
+
+    return [compare("first batch at step 1,000,000 against step 0, µs", cost(1_000_000), cost(0))]
+
+
+def checkpoint_stall() -> list[list[Any]]:
+    model = torch.nn.Sequential(*(torch.nn.Linear(1607, 1607) for _ in range(48)))  # 124M parameters
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model(torch.ones(1607)).sum().backward()
+    optimizer.step()
+    stalls, saves = [], []
+    with tempfile.TemporaryDirectory(dir=ROOT) as folder:
+        Path(folder, "metrics.jsonl").touch()
+        checkpoints = Checkpoints(Path(folder), {"task": model, "optimizer": optimizer}, keep=1)
+        for step in range(3):
+            start = time.perf_counter()
+            checkpoints.save(step, latest=True, best=False)
+            stall = (now := time.perf_counter()) - start
+            while checkpoints.writing and not checkpoints.writing.done():  # the writer may hold up Python, too
+                time.sleep(0.001)
+                gap, now = time.perf_counter() - now, time.perf_counter()
+                stall += gap if gap > 0.01 else 0
+            stalls.append(stall)
+            saves.append(now - start)
+    return [compare("stall against the whole save of 124M parameters with AdamW, s", min(stalls), min(saves))]
+
+
+def start_up() -> list[list[Any]]:
+    def first_step() -> float:
+        with tempfile.TemporaryDirectory() as run:
+            start, words = time.perf_counter(), [sys.executable, "train.py", *QUIET, "log.every=1", "train.steps=9"]
+            with subprocess.Popen([*words, f"run.dir={run}"], cwd=ROOT, stdout=subprocess.PIPE) as process:
+                lines = [(line, time.perf_counter()) for line in process.stdout or []]
+        return next(moment for line, moment in lines if line.startswith(b"step 1 ")) - start
+
+    def imports() -> float:
+        start = time.time()
+        return float(python("-c", "import torch, accelerate, datasets, time; print(time.time())")) - start
+
+    ours, theirs = np.min([(first_step(), imports()) for _ in range(4)], 0).tolist()
+    return [compare("start to first step against importing torch, accelerate and datasets, s", ours, theirs)]
+
+
+def watched(run: Path, *settings: str) -> list[tuple[float, float]]:
+    """A run's resident memory in MB, and how much of it is not mapped files, each tenth of a second."""
+    samples = []
+    words = [sys.executable, "train.py", *QUIET, *settings, f"run.dir={run}"]
+    process = psutil.Popen(words, cwd=ROOT, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        memory = process.memory_info()
+        samples.append((memory.rss / 1e6, (memory.rss - getattr(memory, "shared", 0)) / 1e6))
+        time.sleep(0.1)
+    return samples
+
+
+def table_size() -> list[list[Any]]:
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        for rows in (1_000_000, 100_000):
+            values, table, run = (
+                np.random.default_rng().normal(size=(rows, 20)),
+                f"{folder}/{rows}.csv",
+                Path(folder, str(rows)),
+            )
+            header = ",".join([*(f"x{number}" for number in range(20)), "label"])
+            np.savetxt(table, np.c_[values, values.sum(1) > 0], "%.4g", ",", header=header, comments="")
+            memory = watched(run, f"data.path={table}", "train.steps=3000")
+            cold, warm = read_json(run / "summary.json"), train(f"data.path={table}", "train.steps=3000")[0]
+            prepared = (cold["wall_seconds"] - cold["train_seconds"]) - (warm["wall_seconds"] - warm["train_seconds"])
+            found.append([prepared, min(cold["train_seconds"], warm["train_seconds"]) / 3, *np.max(memory, 0).tolist()])
+    names = ["preparation, s", "step, ms", "peak resident memory, MB", "of that, not mapped files, MB"]
+    return [
+        compare(f"1,000,000 rows against 100,000: {name}", *pair) for name, *pair in zip(names, *found, strict=True)
+    ]
+
+
+def million_steps() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        memory = watched(Path(folder), "train.steps=1000000", "model.width=8", "model.depth=1", "log.every=1000")
+        lines = [parse_row(line) or {} for line in Path(folder, "metrics.jsonl").read_bytes().splitlines()]
+    steps = np.diff([line["train_seconds"] for line in lines])
+    rows = [
+        compare(
+            "last tenth of a million steps against the first: step, ms", np.median(steps[-100:]), np.median(steps[:100])
+        )
+    ]
+    print_table(
+        HEADER, [*rows, compare("resident memory, MB", memory[-len(memory) // 20][0], memory[len(memory) // 10][0])]
+    )
+
+
+def run() -> None:
+    print_table(HEADER, [*autoclip(), *late_batch(), *checkpoint_stall(), *start_up(), *table_size()])

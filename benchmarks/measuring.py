@@ -1,0 +1,44 @@
+"""What the benchmarks share."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+QUIET = ["wandb.mode=disabled", "eval.every=10000000", "checkpoint.every=10000000"]
+
+
+def python(*words: str, threads: int | None = None) -> str:
+    env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    done = subprocess.run([sys.executable, *words], cwd=ROOT, env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def train(*settings: str, threads: int | None = None, processes: int = 1) -> tuple[dict[str, Any], list[Any]]:
+    """The summary and the metrics of a real run of train.py."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
+    with tempfile.TemporaryDirectory() as run:
+        python(*launcher, "train.py", *QUIET, *settings, f"run.dir={run}", threads=threads)
+        rows = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+        return json.loads(Path(run, "summary.json").read_text()), rows
+
+
+def print_table(header: list[str], rows: list[list[Any]]) -> None:
+    cells = [
+        [
+            f"{cell:.3g}"
+            if isinstance(cell, float) and cell < 1000
+            else f"{cell:,.0f}"
+            if isinstance(cell, float)
+            else str(cell)
+            for cell in row
+        ]
+        for row in rows
+    ]
+    print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *cells]) + "\n", flush=True)

@@ -1,0 +1,37 @@
+"""The speedrun recipes on a text whose last tenth is for validation, against a baseline's training time."""
+
+import tempfile
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from .measuring import print_table, train
+
+RECIPES = {"speedrun": (1.88, 5), "speedrun_long": (1.58, 1)}  # the loss to reach, and the seeds
+BASELINE_LOSS = 1.88
+
+
+def run(text_file: Path, baseline_seconds: float, plot: Path | None) -> None:
+    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+    axes, rows, text = figure.subplots(), [], text_file.read_text()
+    with tempfile.TemporaryDirectory() as folder:
+        cut = int(len(text) * 0.9)
+        Path(folder, "train.txt").write_text(text[:cut])
+        Path(folder, "val.txt").write_text(text[cut:])
+        data = [f"data.path={folder}/train.txt", f"data.val_path={folder}/val.txt", "task.sample_length=0"]
+        for name, (goal, seeds) in RECIPES.items():
+            for seed in range(seeds):
+                summary, _ = train(f"--config=configs/{name}.yaml", *data, f"seed={seed}")
+                loss, seconds = summary["metrics"]["val/loss"], summary["train_seconds"]
+                rows.append([name, seed, goal, f"{loss:.4f}", seconds, baseline_seconds / seconds])
+            if plot:  # in a run of its own, as evaluations cool the caches
+                lines = train(f"--config=configs/{name}.yaml", *data, f"eval.every={summary['step'] // 12}")[1]
+                points = [(line["train_seconds"], line["val/loss"]) for line in lines if "val/loss" in line]
+                axes.plot(*zip(*points, strict=True), marker=".", label=f"configs/{name}.yaml")
+    print_table(["recipe", "seed", "goal", "val/loss", "train_seconds", "times sooner than the baseline"], rows)
+    if plot:
+        axes.plot(baseline_seconds, BASELINE_LOSS, "k*", markersize=10, label="the baseline's end")
+        axes.set(xscale="log", xlabel="training time, seconds", ylabel="validation loss, nats a character")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        figure.savefig(plot, dpi=110)
