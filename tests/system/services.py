@@ -1,4 +1,4 @@
-"""A private SLURM on the loopback interface, and two hosts in network namespaces."""
+"""A SLURM of one node with its own key and ports, and two hosts in network namespaces."""
 
 import os
 import socket
