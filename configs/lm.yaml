@@ -14,7 +14,7 @@ data:
   val_fraction: 0.1
 
 optim:
-  lr: 1e-2 # for embeddings and the output; Muon moves the blocks
+  lr: 2e-2 # for embeddings and the output; Muon moves the blocks
   weight_decay: 0
 
 train:

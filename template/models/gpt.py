@@ -18,18 +18,19 @@ class GPT(nn.Module):
         self.pair = nn.Embedding(pairs, width)
         self.blocks = nn.ModuleList(Block(width, heads, expansion) for _ in range(depth))
         self.output = nn.Linear(width, vocabulary)
+        nn.init.normal_(self.tokens.weight, std=0.3)
         for weight in (self.previous.weight, self.pair.weight, self.output.weight):
             nn.init.zeros_(weight)
 
     def forward(self, tokens: Tensor) -> Tensor:
         before = F.pad(tokens[:, :-1], (1, 0), value=self.vocabulary)
         x = self.tokens(tokens) + self.previous(before) + self.pair((before * self.vocabulary + tokens) % self.pairs)
-        rates = 1000 ** -torch.linspace(0, 1, self.head_width // 2, device=tokens.device)
+        rates = 100 ** -torch.linspace(0, 1, self.head_width // 2, device=tokens.device)
         angles = torch.arange(tokens.shape[1], device=tokens.device)[:, None, None] * rates
         rotation = torch.stack([angles.cos(), angles.sin()], -1)
         for block in self.blocks:
             x = block(x, rotation)
-        return self.output(norm(x))
+        return self.output(norm(x) * 0.4)  # so that the output can share the embeddings' high rate
 
 
 class Block(nn.Module):
