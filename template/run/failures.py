@@ -1,6 +1,7 @@
 """Ends a script that fails: one message from one process, a status that tells the kind, and no process left behind."""
 
 import errno
+import gc
 import json
 import os
 import re
@@ -24,6 +25,7 @@ _failing = threading.Lock()
 
 
 def run_script(main: Callable[[], None]) -> None:
+    gc.set_threshold(50_000)  # the default of 700 slows the imports that are still to come
     finished = threading.Event()
     watchdog = threading.Thread(target=_watch, args=[finished], daemon=True)
     if world_info_from_env()[2] > 1:

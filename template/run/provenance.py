@@ -1,11 +1,11 @@
 """Records what each launch ran: the command, the code, the packages and the hardware."""
 
-import importlib.metadata
 import json
 import os
 import platform
 import re
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -47,9 +47,14 @@ def record_launch(run: Path, command: list[str], layout: dict[str, Any]) -> None
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpus": os.cpu_count(),
         "python": platform.python_version(),
-        "packages": dict(sorted((str(each.name), each.version) for each in importlib.metadata.distributions())),
+        "packages": _packages(),
     }
     write_text(log, "\n".join([*earlier, json.dumps(launch)]) + "\n")
+
+
+def _packages() -> dict[str, str]:
+    found = [each.stem for folder in reversed(sys.path) for each in sorted(Path(folder).glob("*-*.dist-info"))]
+    return dict(each.rsplit("-", 1) for each in found)
 
 
 def _uncommitted() -> str:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 # These mean "missing" only in a column of numbers. Elsewhere text stays text.
-MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "inf", "-inf"])
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "inf", "-inf"]
 GROUPING = {".": ",", ",": "."}
 
 
@@ -22,7 +22,7 @@ def is_number(cells: Any, decimal: str) -> np.ndarray:
 
 
 def is_missing(cells: Any) -> np.ndarray:
-    return np.asarray(pc.is_in(pc.utf8_lower(cells), MISSING))
+    return np.asarray(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)))
 
 
 def proves(cells: Any, decimal: str) -> bool:
