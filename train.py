@@ -89,6 +89,8 @@ def train(config: Config) -> None:
     loader = batches.load(accelerator.device, progress.examples, progress.position)
     loader = profiled(loader, config.log.profile, folder.path / "trace.json")
     finished, stopped = progress.done == 1 or best.out_of_patience, False
+    if finished:  # the last launch was cut off in its last save, or after it
+        checkpoints.save(progress.step, latest=True, best=False)
     timer.start()
     while not (finished or stopped):
         batch = next(loader)

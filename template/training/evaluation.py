@@ -15,7 +15,7 @@ from ..data.batches import Batches
 from ..task import Mean, Task
 from ..utils import GlobalTimer, UserError, is_distributed
 from ..utils.errors import did_you_mean
-from ..utils.processes import sum_over_processes, to_host
+from ..utils.processes import sum_over_processes
 from ..utils.seeds import derive_seed, reseed
 from .hardware import saved_buffers, share_buffers
 
@@ -46,7 +46,7 @@ class Evaluation:
             reseed(derive_seed(self.seed, "val", index, self.accelerator.process_index), self.accelerator.device)
             for part in batch.parts:
                 for name, mean in task(part.data).items():
-                    total, count = (0.0, 0.0) if part.is_filler else to_host(mean)
+                    total, count = (0.0, 0.0) if part.is_filler else map(float, mean)
                     sums[name] += total
                     counts[name] += count
         summed = iter(sum_over_processes([value for name in sums for value in (sums[name], counts[name])]))

@@ -28,6 +28,28 @@ def build_optimizer(config: dict[str, Any], parameters: Iterable[Tensor]) -> tor
     return build("optim", config, [group for group in groups if group["params"]])
 
 
+def _step_directly(optimizer: torch.optim.AdamW) -> bool:
+    """Calls the fused kernel as `step` does, without its hooks and the Python that costs a small model a tenth of a step.
+
+    Returns False, having done nothing, on the first step and in any case but the plain one.
+    """
+    calls = []
+    for group in optimizer.param_groups:
+        params, states = group["params"], [optimizer.state[each] for each in group["params"]]
+        grads = [each.grad for each in params]
+        is_plain = group["fused"] and not group["amsgrad"] and len({each.dtype for each in params}) == 1
+        if not (is_plain and all(states)) or any(grad is None for grad in grads):
+            return False
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+        calls.append(([params, grads, means, squares, [], steps], group["betas"], options))
+    with torch.no_grad():
+        torch._foreach_add_([step for tensors, _, _ in calls for step in tensors[-1]], 1)
+        for tensors, (beta1, beta2), options in calls:
+            torch._fused_adamw_(*tensors, beta1=beta1, beta2=beta2, **options)
+    return True
+
+
 class Optimizers:
     """A task's optimizers, stepped, scheduled and saved together."""
 
@@ -51,7 +73,8 @@ class Optimizers:
 
     def step(self) -> None:
         for optimizer in self.optimizers:
-            optimizer.step()
+            if type(optimizer) is not torch.optim.AdamW or not _step_directly(optimizer):
+                optimizer.step()
 
     def state_dict(self) -> dict[str, Any]:
         return {type(each).__name__ + f"-{index}": each.state_dict() for index, each in enumerate(self.optimizers)}

@@ -45,7 +45,7 @@ def is_main_process(local: bool = False) -> bool:
     return not is_distributed() or (world_info_from_env()[0] if local else get_rank()) == 0
 
 
-def to_host(values: Sequence[Tensor | float]) -> list[float]:
+def _to_host(values: Sequence[Tensor | float]) -> list[float]:
     """Numbers and 0-d tensors as numbers, in one read from the device."""
     tensors = [value.detach() for value in values if isinstance(value, Tensor)]
     if len(devices := {tensor.device for tensor in tensors}) > 1:
@@ -58,7 +58,7 @@ def to_host(values: Sequence[Tensor | float]) -> list[float]:
 def sum_over_processes(values: Sequence[Tensor | float]) -> list[float]:
     """Each value summed over all processes, in one collective and one read from the device."""
     if not is_distributed():
-        return to_host(values)
+        return _to_host(values)
     device = "cuda" if dist.get_backend() == "nccl" else "cpu"
     vector = torch.tensor([0 if isinstance(value, Tensor) else value for value in values], dtype=torch.float64)
     vector = vector.to(device, non_blocking=True)

@@ -38,5 +38,7 @@ def test_links_lead_somewhere_and_settings_exist():
         for link in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (page.parent / link).exists(), (page.name, link)
         sections = "run|task|data|train|schedule|clip|ema|eval|checkpoint|log|wandb|distributed"
-        named = set(re.findall(rf"[` ]((?:{sections})\.(?!py|json|model|assets|safetensors|update|sbatch)[a-z_\d]+)[`=]", text))
+        named = set(
+            re.findall(rf"[` ]((?:{sections})\.(?!py|json|model|assets|safetensors|update|sbatch)[a-z_\d]+)[`=]", text)
+        )
         assert named <= keys, page.name
