@@ -29,7 +29,7 @@ def build_optimizer(config: dict[str, Any], parameters: Iterable[Tensor]) -> tor
 
 
 def _step_directly(optimizer: torch.optim.AdamW) -> bool:
-    """Calls the fused kernel as `step` does, without its hooks and the Python that costs a small model a tenth of a step.
+    """Calls the fused kernel as `step` does, but without hooks and a tenth of a millisecond of Python.
 
     Returns False, having done nothing, on the first step and in any case but the plain one.
     """
