@@ -51,6 +51,7 @@ AS_SAVED = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": as_text(people(), "\t", "\r\n").encode("utf-16"),
     "windows": as_text(people(), end="\r\n").encode("cp1252"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308"),
     "padded": CLEAN.replace(",", " ,  ").replace("Köln", '"Köln"'),
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n", 9),
     "title": "Survey of 2024, final\n\n" + CLEAN,
@@ -129,6 +130,25 @@ def test_ids_dates_free_text_and_rows_without_a_target_are_left_out_aloud(tmp_pa
     assert sum(len(split["target"]) for split in arrays(task)) == 49 and task.model[0].in_features == 1
     said = capsys.readouterr().out
     assert all(words in said for words in ["regression", "id is left", "day is left", "comment is left", "line 10"])
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1.234,5", "1.234", "−2"], [1234.5, 1234, -2]),
+        (["1,234.5", "1,234", ".5"], [1234.5, 1234, 0.5]),
+        (["1 234,5", "1,234", "1e3"], [1234.5, 1.234, 1000]),
+    ],
+)
+def test_one_clear_cell_settles_the_decimal_mark(cells, values, tmp_path):
+    (tmp_path / "t.csv").write_text(as_text([["x", "label"], *([cell, "a"] for cell in cells)], ";"), "utf-8")
+    assert next(Table(str(tmp_path / "t.csv"), ["label"]).chunks()).numbers("x").tolist() == values
+
+
+def test_doubtful_numbers_and_labels_get_a_note(tmp_path, capsys):
+    task_of(tmp_path / "t.csv", "x;label\n" + "1,234;yes\n2,500;Yes\n" * 9)
+    said = capsys.readouterr().out
+    assert "t.csv, line 2: 1,234 in x is ambiguous" in said and "'Yes' and 'yes' look alike" in said
 
 
 def test_the_kind_can_be_overridden(tmp_path):

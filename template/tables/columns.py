@@ -15,7 +15,7 @@ from .reading import Chunk
 
 MAX_DISTINCT = 5000
 ID_NAME = re.compile(r"(?i:(^|[\W_])id|^(index|idx|row|#|unnamed.*|column 1))$|[a-z]I[dD]$")
-DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?)([ T].*)?$"
+DATE = r"^((\d{4}|\d\d?)[-/. ](\d\d?|\pL{3,9})[-/. ]|\pL{3,9} \d\d?, )(\d{4}|\d\d?)([ T].*)?$"
 
 
 class Survey:
@@ -79,6 +79,10 @@ def fit(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, Any]:
 
     encoding: dict[str, Any] = {"target": _fit_target(surveys.pop(target), settings.kind)}
     encoding |= {"numeric": [], "categorical": [], "notes": []}
+    spellings: dict[str, str] = {}
+    for label in encoding["target"].get("classes", []):
+        if isinstance(label, str) and (first := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
+            encoding["notes"].append(f"the labels {first!r} and {label!r} look alike, and count as two classes")
     for name, survey in surveys.items():
         is_id = bool(ID_NAME.search(name)) and survey.is_whole
         if name not in forced and not is_id and survey.is_numeric("name it in task.categorical or task.ignore"):

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ Record = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
 def fold(name: str) -> str:
-    return " ".join(name.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 class Delimited:
@@ -52,7 +53,7 @@ class Delimited:
     def _lines(self) -> Iterator[str]:
         try:
             with self.path.open(encoding=self.encoding) as file:
-                yield from file
+                yield from (unicodedata.normalize("NFC", line) for line in file)
         except UnicodeError as error:
             raise UserError(f"{self.path} is not text in UTF-8, UTF-16 or Windows-1252: {error}") from None
 

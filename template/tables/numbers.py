@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 
 # These mean "missing" only in a column of numbers. Elsewhere text stays text.
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "inf", "-inf"]
-GROUPING = {".": ",", ",": "."}
+OTHER_MARK = {".": ",", ",": "."}
+SPACERS = " '\u00a0\u202f"  # between thousands, as the other mark may be
 
 
 def matches(cells: Any, pattern: str) -> np.ndarray:
@@ -17,8 +18,8 @@ def matches(cells: Any, pattern: str) -> np.ndarray:
 
 def is_number(cells: Any, decimal: str) -> np.ndarray:
     """A leading zero, as in 007, makes a code rather than a number."""
-    whole = rf"0|[1-9]\d*|[1-9]\d?\d?([{GROUPING[decimal]}]\d\d\d)+"
-    return matches(cells, rf"^[-+]?(({whole})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$")
+    whole = rf"0|[1-9]\d*|[1-9]\d?\d?([{OTHER_MARK[decimal]}{SPACERS}]\d\d\d)+"
+    return matches(cells, rf"^[-+−]?(({whole})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$")
 
 
 def is_missing(cells: Any) -> np.ndarray:
@@ -28,11 +29,12 @@ def is_missing(cells: Any) -> np.ndarray:
 def proves(cells: Any, decimal: str) -> bool:
     """Whether some cell is a number only with this decimal mark: 1,5 is, but 1,500 is not."""
     marked = pc.filter(cells, pc.match_substring(cells, decimal))
-    return bool((is_number(marked, decimal) & ~is_number(marked, GROUPING[decimal])).any())
+    return bool((is_number(marked, decimal) & ~is_number(marked, OTHER_MARK[decimal])).any())
 
 
 def parse(cells: Any, decimal: str) -> np.ndarray:
     """NaN for a cell that is not a number."""
-    plain = pc.replace_substring(pc.replace_substring(cells, GROUPING[decimal], ""), ",", ".")
+    plain = pc.replace_substring_regex(cells, f"[{OTHER_MARK[decimal]}{SPACERS}]", "")
+    plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "−", "-")
     values = pc.cast(pc.if_else(is_number(cells, decimal), plain, "nan"), pa.float64())
     return np.nan_to_num(np.asarray(values), nan=np.nan, posinf=np.nan, neginf=np.nan)
