@@ -37,7 +37,8 @@ def untracked() -> set[Path]:
 def without_marked_parts(text: str) -> str:
     for part in ["generator"] if WITH_EXAMPLES else ["generator", "examples"]:
         text = re.sub(rf"(?ms)^ *(#|<!--) {part}: begin.*?{part}: end[^\n]*\n", "", text)
-    return re.sub(r"(?m)^ *(#|<!--) examples: (begin|end).*\n", "", text)
+    text = re.sub(r"(?m)^ *(#|<!--) examples: (begin|end).*\n", "", text)
+    return re.sub(r"\n+(?=\n{3}|\n\Z)", "", text)  # the blank lines that stood around the marks
 
 
 def renamed(text: str) -> str:
