@@ -29,17 +29,17 @@ def run_here(jobs: list[Job], at_once: int) -> None:
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
-    finished = 0
+    ended: list[bool] = []
     while waiting or running:
         for slot in range(at_once):
             if slot in running and running[slot][1].poll() is not None:
                 job, process = running.pop(slot)
-                finished += _report(job, process.returncode)
+                ended.append(_report(job, process.returncode, f"{len(ended) + 1}/{len(jobs)}"))
             if slot not in running and waiting:
                 job = waiting.pop(0)
                 running[slot] = job, _start(job, slot, at_once)
         time.sleep(0.05)
-    if unfinished := len(jobs) - finished:
+    if unfinished := len(jobs) - sum(ended):
         raise RunError(f"{unfinished} of these {len(jobs)} runs did not finish. The same command continues them.")
 
 
@@ -59,12 +59,12 @@ def _start(job: Job, slot: int, at_once: int) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
 
-def _report(job: Job, exit_status: int) -> bool:
+def _report(job: Job, exit_status: int, place: str) -> bool:
     summary = read_json(job.folder / "summary.json")
     status = summary.get("status", "failed") if exit_status == 0 else "failed" if exit_status > 0 else "killed"
     last_words = _log(job).read_text(errors="replace").strip().rpartition("\n")[2]
     detail = scores(summary.get("metrics", {})) if exit_status == 0 else f"{last_words} (see {_log(job)})"
-    say(f"{status:<8}  {job.folder.name}  {detail}")
+    say(f"{place:>7} {status:<8}  {job.folder.name}  {detail}")
     return status == "finished"
 
 
