@@ -24,7 +24,7 @@ from template.training.hardware import distribute, set_up
 from template.training.optimizers import Optimizers
 from template.training.overfit import overfit
 from template.training.progress import Best, Progress
-from template.utils import EMA, AutoGradClipper, GlobalTimer, GradClipper, exclude_from_timer
+from template.utils import EMA, AutoGradClipper, GlobalTimer, GradClipper, UserError, exclude_from_timer
 from template.utils.rendezvous import main_first
 
 
@@ -75,6 +75,9 @@ def train(config: Config) -> None:
     }
     if folder.checkpoint:
         restore(folder.checkpoint, state)
+    finished, stopped = progress.done == 1 or best.out_of_patience, False
+    if finished and folder.has_changed:
+        raise UserError(f"{folder.path} has no steps left that the changes could apply to: raise the budget too")
 
     # Nothing was written so far, so a mistake leaves no half-made run.
     stop.listen()
@@ -88,7 +91,6 @@ def train(config: Config) -> None:
 
     loader = batches.load(accelerator.device, progress.examples, progress.position)
     loader = profiled(loader, config.log.profile, folder.path / "trace.json")
-    finished, stopped = progress.done == 1 or best.out_of_patience, False
     if finished:  # the last launch was cut off in its last save, or after it
         checkpoints.save(progress.step, latest=True, best=False)
     timer.start()

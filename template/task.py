@@ -35,13 +35,19 @@ class Task(nn.Module):
 
     settings: Any
     depends_on_layout = False  # true for dropout, BatchNorm, noise drawn in `forward`, and in-batch negatives
+    prepared_from: tuple[str, ...] = ()  # keys that `prepare` reads, which cannot change under trained weights
 
     def __init__(self, config: configuration.Config, assets: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.config = config
         self.settings = self.Config(**{key: value for key, value in config.task.items() if key != "_target_"})
         self.is_restored = assets is not None  # if so, saved weights will replace those of `build_model`
-        self.assets = self.prepare() if assets is None else assets
+        values = configuration.flatten(config.model_dump(mode="json"))
+        choices = {key: values[key] for key in self.prepared_from}
+        self.assets = self.prepare() | {"prepared_from": choices} if assets is None else assets
+        for key, value in self.assets.get("prepared_from", {}).items():
+            if choices.get(key, value) != value:
+                raise UserError(f"{key} is {choices[key]}, but the trained weights need {value}")
         reseed(config.seed % 2**32)  # the same model, whatever `prepare` drew or found in a cache
         self.model = self.build_model()
 

@@ -151,6 +151,25 @@ def test_doubtful_numbers_and_labels_get_a_note(tmp_path, capsys):
     assert "t.csv, line 2: 1,234 in x is ambiguous" in said and "'Yes' and 'yes' look alike" in said
 
 
+def test_a_file_that_shows_no_decimal_mark_is_read_as_the_training_file_was(tmp_path):
+    (tmp_path / "val.csv").write_text("x,label\n1.500,a\n")
+    task = task_of(tmp_path / "t.csv", "x;label\n999,5;a\n2.000,5;b\n", f"data.val_path={tmp_path / 'val.csv'}")
+    assert arrays(task)[1]["numbers"] == [[0]]  # 1500 is the mean
+
+
+def test_numbers_among_words_are_an_error_or_text_with_a_note(tmp_path, capsys):
+    with pytest.raises(UserError, match="this cell is 'unknown'"):
+        task_of(tmp_path / "t.csv", as_text([["x", "label"], *([n % 4 and n or "unknown", n % 2] for n in range(80))]))
+    task = task_of(tmp_path / "t.csv", as_text([["x", "label"], *([n % 4 or "4+", n % 2] for n in range(80))]))
+    assert task.assets["categorical"][0]["values"] == ["1", "2", "3", "4+"] and "'4+'" in capsys.readouterr().out
+
+
+def test_trained_weights_keep_their_target_and_warn_of_another_split(run, tmp_path):
+    train(run, "train.steps=1").ok()
+    train(tmp_path / "next", f"train.init_from={run}", "data.target=pixel_3_3").refused("data.target", "need label")
+    assert "trained on" in script("eval.py", run, "seed=1").ok().err
+
+
 def test_the_kind_can_be_overridden(tmp_path):
     content = as_text([["x", "label"], *([n, n % 3] for n in range(30))])
     assert task_of(tmp_path / "t.csv", content).classes == [0, 1, 2]

@@ -91,6 +91,18 @@ def test_a_change_is_refused_with_both_values_unless_it_is_meant(run):
     train(run, f"--config={run / 'config.yaml'}", "seed=4").refused("seed")
 
 
+def test_a_meant_change_never_costs_or_mislabels_the_result(run):
+    train(run, TOY).ok()
+    train(run, TOY, "optim.lr=0.5", "run.allow_changes=true").refused("no steps left")
+    train(run, TOY, "train.steps=41", "ema.decay=null", "run.allow_changes=true").ok()
+    assert "val_ema/loss" not in summary(run)["metrics"] and not (run / "ema.safetensors").exists()
+    before = outcome(run)
+    for kind in ("checkpoints", "best"):
+        shutil.rmtree(run / kind)
+    train(run, TOY, "train.steps=50", "run.allow_changes=true").refused("train.init_from")
+    assert outcome(run) == before
+
+
 def test_data_may_move_but_not_change(run, tmp_path):
     table = shutil.copy("data/digits.csv", tmp_path / "digits.csv")
     train(run, "train.steps=5", "run.time_limit=0.001").ok()

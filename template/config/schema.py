@@ -126,7 +126,9 @@ class Config(Section):
     task: dict[str, Any] = Field(description="The task class.")
     model: dict[str, Any] = Field(description="Any nn.Module; the other keys are its arguments.")
     data: Data = Data()
-    optim: dict[str, Any] = Field(description="Any torch optimizer; the other keys are its arguments.")
+    optim: dict[str, Any] = Field(
+        description="A torch optimizer that needs no closure; the other keys are its arguments."
+    )
     train: Train
     schedule: Schedule = Schedule()
     clip: Clip = Clip()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..config import Config, flatten
+from .console import warn
 
 FREE_SECTIONS = ("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed.")
 FREE = (*FREE_SECTIONS, "train.micro_batch_size", "train.compile", "data.workers")
@@ -20,6 +21,12 @@ def changes(before: Config, now: Config, data_before: dict[str, str], data_now: 
             was, is_now = (f"checksum {data[key][:8]}" if data[key] else "missing" for data in (data_before, data_now))
             lines.append(f"{key}: the content of {new[key]} changed: was {was}, is now {is_now}")
     return lines
+
+
+def warn_of_a_new_split(before: Config, now: Config) -> None:
+    is_held_out = now.data.path == before.data.path and not now.data.val_path
+    if is_held_out and (now.seed, now.data.val_fraction) != (before.seed, before.data.val_fraction):
+        warn("seed or data.val_fraction changed, so the held-out data may hold rows that the weights were trained on")
 
 
 def _shown(values: dict[str, Any], key: str) -> str:

@@ -13,7 +13,7 @@ from ..data.sources import data_fingerprints
 from ..utils import UserError, create_run_dir, get_world_size, is_main_process, save_config
 from ..utils.processes import sum_over_processes
 from ..utils.rendezvous import from_main
-from .changes import changes
+from .changes import changes, warn_of_a_new_split
 from .checkpoints import newest_intact
 from .console import warn
 from .files import read_json, read_run, write_json
@@ -28,12 +28,15 @@ class RunFolder:
         self.data = from_main(lambda: data_fingerprints(config))
         name, state = from_main(self._inspect)
         self.path = Path(name)
-        self.is_named, self.exists, self.is_finished = bool(name), state != "new", state == "finished"
+        self.is_named, self.exists = bool(name), state != "new"
+        self.is_finished, self.has_changed = state == "finished", state == "changed"
         self.checkpoint: Path | None = None
-        if state == "unfinished":
+        if self.exists and not self.is_finished:
             self._claim()
             newest = from_main(lambda: str(newest_intact(self.path) or ""))
             self.checkpoint = Path(newest) if newest else None
+            if not newest and (self.path / "model.safetensors").exists():
+                raise UserError(f"{name} has no checkpoint to continue: start a new run with train.init_from={name}")
 
     @property
     def assets(self) -> dict[str, Any] | None:
@@ -102,7 +105,7 @@ class RunFolder:
 
 
 def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
-    """Whether the run is "new", "unfinished" or "finished". Raises if the folder holds something else."""
+    """Whether the run is "new", "unfinished", "changed" or "finished". Raises if the folder holds something else."""
     if not ((path / "task.json").exists() and (path / "config.yaml").exists()):
         if found := [result for result in RESULTS if (path / result).exists()]:
             raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0]}")
@@ -112,7 +115,10 @@ def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
     if changed and not config.run.allow_changes:
         advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
         raise UserError("\n  ".join([f"{path} holds a run that differs:", *changed]) + f"\n{advice}")
-    return "finished" if read_json(path / "summary.json").get("status") == "finished" and not changed else "unfinished"
+    if changed:
+        warn_of_a_new_split(before, config)
+        return "changed"
+    return "finished" if read_json(path / "summary.json").get("status") == "finished" else "unfinished"
 
 
 def _link() -> Path | None:

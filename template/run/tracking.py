@@ -64,6 +64,8 @@ class Tracker:
         """Writes this step's one line. Text, such as samples, is printed instead."""
         numbers = {key: value for key, value in metrics.items() if not isinstance(value, str)}
         row = {"step": self.progress.step, **numbers, "train_seconds": self.timer.get_time()}
+        if "val/loss" in numbers:  # no score of an earlier evaluation stays beside the new ones
+            self.latest = {key: value for key, value in self.latest.items() if not key.startswith("val")}
         self.latest |= numbers
         if self.file:
             self.file.write(strict_json(row) + "\n")

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..task import Task, build_task
-from ..utils import EMA, UserError, load_model, save_model
+from ..utils import EMA, UserError, is_main_process, load_model, save_model
 from ..utils.rendezvous import from_main
 from ..utils.weights import load_weights
 from . import checkpoint_format
+from .changes import warn_of_a_new_split
 from .checkpoints import BEST, LATEST, list_checkpoints
 from .console import warn
 from .files import read_json, read_run
@@ -20,6 +21,8 @@ def save_weights(run: Path, task: Task, ema: EMA | None) -> None:
     save_model(task.exported, run / "model.safetensors")
     if ema:
         save_model(ema.module.exported, run / "ema.safetensors")
+    elif is_main_process():  # of an earlier finish, before the EMA was turned off
+        (run / "ema.safetensors").unlink(missing_ok=True)
     if type(task).export is not Task.export:  # it gets a whole model, even if this one is sharded
         from_main(lambda: _load_file(build_task(task.config, task.assets), run / "model.safetensors").export(run))
 
@@ -39,7 +42,8 @@ def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] 
 def load_run_weights(task: Task, run: Path, weights: str = "final") -> None:
     if weights not in WEIGHTS:
         raise UserError(f"weights should be one of {', '.join(WEIGHTS)}, but is {weights!r}")
-    if weights == "ema" and read_run(run)[0].ema.decay is None:
+    warn_of_a_new_split(trained := read_run(run)[0], task.config)
+    if weights == "ema" and trained.ema.decay is None:
         raise UserError(f"{run} has no EMA: its ema.decay is null")
     if weights != "best" and read_json(run / "summary.json").get("status", "finished") == "finished":
         _load_file(task, run / ("ema.safetensors" if weights == "ema" else "model.safetensors"))

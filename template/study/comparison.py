@@ -50,10 +50,12 @@ class Comparison:
         rows = [["#", *self.keys, "finished", *self.metrics, "train_seconds"]]
         for rank, (settings, runs) in enumerate(self.groups, 1):
             done = _finished(runs)
+            repeats = len(done) - len({_text(run.config.get("seed")) for run in done})
+            count = f"{len(done)}/{len(runs)}" + f" ({repeats} with a repeated seed)" * (repeats > 0)
             cells = [
                 _spread([run.last[key] for run in done if key in run.last]) for key in [*self.metrics, "train_seconds"]
             ]
-            rows.append([str(rank), *(settings or ["?"] * len(self.keys)), f"{len(done)}/{len(runs)}", *cells])
+            rows.append([str(rank), *(settings or ["?"] * len(self.keys)), count, *cells])
         return rows
 
     def runs_table(self) -> Table:

@@ -13,7 +13,7 @@ from ..utils import UserError
 from . import numbers
 from .reading import Chunk
 
-MAX_DISTINCT = 5000
+FEW, MAX_DISTINCT = 20, 5000
 ID_NAME = re.compile(r"(?i:(^|[\W_])id|^(index|idx|row|#|unnamed.*|column 1))$|[a-z]I[dD]$")
 DATE = r"^((\d{4}|\d\d?)[-/. ](\d\d?|\pL{3,9})[-/. ]|\pL{3,9} \d\d?, )(\d{4}|\d\d?)([ T].*)?$"
 
@@ -26,6 +26,7 @@ class Survey:
         self.rows = self.filled = self.count = self.words = self.dates = 0
         self.mean = self.squares = 0.0
         self.is_whole, self.has_codes, self.first_word = True, False, ""
+        self.decimal, self.some_words = ".", set[str]()
         self.values: set[float] = set()
         self.texts: Counter[str] = Counter()
 
@@ -33,7 +34,9 @@ class Survey:
         cells, values = chunk.text(self.name), chunk.numbers(self.name)
         words = np.isnan(values) & ~numbers.is_missing(cells)
         self.rows, self.filled = self.rows + len(cells), self.filled + int(np.asarray(pc.not_equal(cells, "")).sum())
+        self.decimal = chunk.decimal(self.name)
         if words.any():
+            self.some_words.update(pc.unique(cells.filter(words))[:4].to_pylist())
             self.words += int(words.sum())
             self.dates += int(numbers.matches(cells, DATE).sum())
             self.has_codes |= bool(numbers.matches(cells, r"^0\d+$").any())
@@ -50,7 +53,9 @@ class Survey:
             self.texts.update(dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)))
 
     def is_numeric(self, advice: str) -> bool:
-        if 0 < self.words <= self.count / 10 and not self.has_codes:
+        """Many different numbers with a few stray words among them are a mistake, not categories."""
+        are_strays = self.words <= self.count / 10 or (self.words < self.count and len(self.some_words) < 4)
+        if self.words and are_strays and len(self.values) > FEW and not self.has_codes:
             raise UserError(f"{self.first_word}. Correct it, or {advice}")
         return self.count > 0 and not self.words
 
@@ -58,7 +63,8 @@ class Survey:
         spread = math.sqrt(self.squares / self.count)
         if not math.isfinite(spread):
             raise UserError(f"the numbers in column {self.name} are too large")
-        return {"name": self.name, "mean": self.mean, "scale": spread if len(self.values) > 1 else 1.0}
+        scale = spread if len(self.values) > 1 else 1.0
+        return {"name": self.name, "mean": self.mean, "scale": scale, "decimal": self.decimal}
 
 
 def not_a_number(chunk: Chunk, name: str, rows: np.ndarray) -> str:
@@ -83,7 +89,11 @@ def fit(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, Any]:
     for label in encoding["target"].get("classes", []):
         if isinstance(label, str) and (first := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
             encoding["notes"].append(f"the labels {first!r} and {label!r} look alike, and count as two classes")
+        elif str(label).casefold() in numbers.MISSING:
+            encoding["notes"].append(f"the label {label!r} counts as a class; only an empty cell is no label")
     for name, survey in surveys.items():
+        if 0 < survey.words < survey.count and name not in forced:
+            encoding["notes"].append(f"{survey.first_word}, so the column is taken as text")
         is_id = bool(ID_NAME.search(name)) and survey.is_whole
         if name not in forced and not is_id and survey.is_numeric("name it in task.categorical or task.ignore"):
             encoding["numeric"].append(survey.scaling() | {"has_gaps": survey.count < survey.rows})
@@ -114,13 +124,13 @@ def _fit_target(survey: Survey, kind: str) -> dict[str, Any]:
         is_numeric = survey.is_numeric("set task.kind=classification")
     if kind == "regression" and not is_numeric:
         raise UserError(f"task.kind is regression, but column {name} does not hold numbers")
-    few = max(20, survey.count // 20 if name.lower() in ("label", "class") else 0)
+    few = max(FEW, survey.count // 20 if name.lower() in ("label", "class") else 0)
     if is_numeric and (kind == "regression" or (kind == "auto" and (len(survey.values) > few or not survey.is_whole))):
         return survey.scaling()
     classes: list[Any] = sorted(survey.values) if is_numeric else sorted(survey.texts.keys() - {""})
     classes = [int(each) if is_numeric and each.is_integer() else each for each in classes]
     if len(classes) < 2:
         raise UserError(f"column {name} needs two classes or more in the training rows, but has {classes or 'none'}")
-    if len(classes) > min(MAX_DISTINCT, max(20, survey.filled / 2)):
-        raise UserError(f"column {name} has too many values to be classes; is data.target the right column?")
+    if len(classes) > min(MAX_DISTINCT, max(FEW, survey.filled / 2)):
+        raise UserError(f"column {name} holds neither a few classes nor plain numbers, but values like {classes[0]!r}")
     return {"name": name, "classes": classes}

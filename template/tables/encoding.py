@@ -97,7 +97,7 @@ def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Ar
 
 
 def _scaled(chunk: Chunk, column: dict[str, Any]) -> np.ndarray:
-    values = chunk.numbers(column["name"])
+    values = chunk.numbers(column["name"], column["decimal"])
     if (words := np.isnan(values) & ~numbers.is_missing(chunk.text(column["name"]))).any():
         raise UserError(not_a_number(chunk, column["name"], words))
     return (values - column["mean"]) / column["scale"]

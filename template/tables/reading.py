@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Chunk:
     file: str
     unit: str  # what `lines` counts
     decimal_commas: list[str]  # the columns that have them
+    is_sure: bool  # of that
 
     def name_of(self, name: str) -> str:
         names = {fold(each): each for each in self.cells.column_names}
@@ -38,15 +39,20 @@ class Chunk:
     def text(self, name: str) -> Any:
         return self.cells[self.name_of(name)].combine_chunks()
 
-    def numbers(self, name: str) -> np.ndarray:
-        return numbers.parse(self.text(name), "," if self.name_of(name) in self.decimal_commas else ".")
+    def decimal(self, name: str) -> str:
+        return "," if self.name_of(name) in self.decimal_commas else "."
+
+    def numbers(self, name: str, usual_decimal: str | None = None) -> np.ndarray:
+        return numbers.parse(
+            self.text(name), self.decimal(name) if self.is_sure or not usual_decimal else usual_decimal
+        )
 
     def where(self, rows: np.ndarray) -> str:
         """The place of the first row in a mask."""
         return f"{self.file}, {self.unit} {self.lines[rows.argmax()]}"
 
     def only(self, rows: np.ndarray) -> "Chunk":
-        return Chunk(self.cells.filter(rows), self.lines[rows], self.file, self.unit, self.decimal_commas)
+        return replace(self, cells=self.cells.filter(rows), lines=self.lines[rows])
 
 
 class Table:
@@ -69,7 +75,7 @@ class Table:
         start = 0
         for index, part in enumerate(progress_bar(self.parts, f"preparing {self.path}")):
             cells = Dataset.from_file(str(self.folder / f"{index}.arrow")).data.table
-            chunk = Chunk(cells.drop([""]), cells[""].to_numpy(), part["file"], part["unit"], part["decimal_commas"])
+            chunk = Chunk(cells.drop([""]), cells[""].to_numpy(), *(part[field.name] for field in fields(Chunk)[2:]))
             yield chunk if rows is None else chunk.only(rows[start : start + part["rows"]])
             start += part["rows"]
 
@@ -88,10 +94,10 @@ class Table:
                     writer.write_table(table)
                 parts.append({"file": str(file or self.path), "unit": "line" if file else "row", "rows": len(lines)})
                 marks.see(lines, columns)
-            commas, doubts = marks.decide(comma_is_likely=bool(source and source.separator != ","))
+            commas, doubts = marks.decide(comma_is_likely=bool(source and source.separator == ";"))
             notes += [f"{file or self.path}, {'line' if file else 'row'} {doubt}" for doubt in doubts]
             for part in parts[first:]:
-                part["decimal_commas"] = commas
+                part |= {"decimal_commas": commas, "is_sure": any(marks.proven.values())}
         return {"parts": parts, "notes": notes}
 
 
@@ -109,16 +115,16 @@ class _Marks:
             for mark, names in self.proven.items():
                 if name not in names and numbers.proves(cells, mark):
                     names.add(name)
-            if name not in self.doubtful and (rows := numbers.matches(cells, r"^-?[1-9]\d?\d?,\d\d\d$")).any():
+            if name not in self.doubtful and (rows := numbers.matches(cells, r"^-?[1-9]\d?\d?[.,]\d\d\d$")).any():
                 self.doubtful[name] = f"{lines[rows.argmax()]}: {cells[int(rows.argmax())]} in {name}"
 
     def decide(self, comma_is_likely: bool) -> tuple[list[str], list[str]]:
         points, commas = self.proven["."], self.proven[","]
         if points or commas:
             return [name for name in self.names if name in commas or (commas and name not in points)], []
-        meaning = "a decimal comma" if comma_is_likely else "a mark for thousands"
+        meaning = f"a decimal {'comma' if comma_is_likely else 'point'}, unless training had the other"
         doubts = [f"{place} is ambiguous, and is read with {meaning}" for place in self.doubtful.values()]
-        return list(self.doubtful) if comma_is_likely else [], doubts
+        return self.names if comma_is_likely else [], doubts
 
 
 def _delimited_chunks(source: Delimited) -> Iterator[tuple[Any, dict[str, Any]]]:

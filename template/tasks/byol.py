@@ -51,6 +51,7 @@ class ByolTask(Task):
         probe_examples: int = Field(10_000, ge=2, description="Labelled training images for the linear probe.")
 
     depends_on_layout = True  # BatchNorm
+    prepared_from = ("task.size",)
 
     def prepare(self) -> dict[str, Any]:
         return images.survey(self.config, self.settings.size)

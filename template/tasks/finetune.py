@@ -36,6 +36,8 @@ class FinetuneTask(Task):
         response: str = Field("response", description="The column with the responses.")
         max_length: int = Field(512, ge=2, description="Tokens of a pair. A long prompt loses its start.")
 
+    prepared_from = ("model.name",)
+
     def prepare(self) -> dict[str, Any]:
         name = self.config.model["name"]
         with reading(f"the model {name}"), tempfile.TemporaryDirectory() as folder:

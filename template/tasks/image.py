@@ -43,6 +43,8 @@ class ImageTask(Task):
         flip: bool = Field(False, description="Mirror half of the images.")
         smoothing: float = Field(0.1, ge=0, lt=1, description="Label smoothing at the start; it falls to 0.")
 
+    prepared_from = ("task.size",)
+
     def prepare(self) -> dict[str, Any]:
         assets = images.survey(self.config, self.settings.size)
         if len(assets["classes"]) < 2:

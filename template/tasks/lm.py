@@ -33,6 +33,8 @@ class LanguageModelTask(Task):
         prompt: str = Field("\n", min_length=1, description="What the samples continue.")
         sample_length: int = Field(200, ge=0, description="Tokens to sample at each evaluation.")
 
+    prepared_from = ("task.tokenizer",)
+
     @cached_property
     def path(self) -> str:
         return self.config.data.path or text.python_manual()

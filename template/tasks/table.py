@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -32,6 +33,8 @@ class TableTask(Task):
             1500, ge=0, description="Unless optim sets it, AdamW's weight decay is this over the rows."
         )
 
+    prepared_from = ("data.target", "task.kind", "task.ignore", "task.categorical", "task.max_categories")
+
     def prepare(self) -> dict[str, Any]:
         data = self.config.data
         table = Table(data.path, [data.target])
@@ -47,8 +50,8 @@ class TableTask(Task):
 
     def build_model(self, **arguments: Any) -> Any:
         self.classes, self.width = self.assets["target"].get("classes"), encoding.one_hot_width(self.assets)
-        outputs = len(self.classes) if self.classes else 1
-        return super().build_model(in_features=encoding.in_features(self.assets), out_features=outputs)
+        self.outputs = len(self.classes) if self.classes else 1
+        return super().build_model(in_features=encoding.in_features(self.assets), out_features=self.outputs)
 
     def dataset(self, split: str) -> Arrays:
         table = Table(path := split_source(self.config, split), [self.config.data.target])
@@ -63,7 +66,7 @@ class TableTask(Task):
         return [build_optimizer((decay if is_adamw else {}) | self.config.optim, self.parameters())]
 
     def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, Mean]:
-        output, target = self.model(encoding.to_matrix(batch, self.width)).float(), batch["target"]
+        output, target = self._outputs(batch), batch["target"]
         if self.classes:
             loss = F.cross_entropy(output, target, reduction="sum", ignore_index=encoding.UNSEEN)
             known = len(target) if self.training else (target != encoding.UNSEEN).sum()
@@ -71,6 +74,12 @@ class TableTask(Task):
         error = output.squeeze(1) - target
         in_units = error.detach() * self.assets["target"]["scale"]
         return {"loss": Mean.of(error.square()), "mse": Mean.of(in_units.square()), "mae": Mean.of(in_units.abs())}
+
+    def _outputs(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        output = self.model(matrix := encoding.to_matrix(batch, self.width)).float()
+        if output.shape != (len(matrix), self.outputs):
+            raise UserError(f"the model must return {(len(matrix), self.outputs)}, but returns {tuple(output.shape)}")
+        return output
 
     def predict(self, source: str, output: Path) -> None:
         table = Table(source, encoding.input_names(self.assets))
@@ -85,12 +94,14 @@ class TableTask(Task):
                     raise UserError(f"{chunk.file} has a column named prediction already")
                 yield [*names, "prediction"]
             inputs = Arrays(**encoding.encode_inputs(chunk, self.assets))
+            if (unseen := (inputs.arrays.get("categories", np.zeros((1, 1))) == encoding.UNSEEN).any(1)).any():
+                _say_notes([f"{chunk.where(unseen)}: this row and {unseen.sum() - 1} more have an unknown category"])
             batches = [inputs[rows] for rows in torch.arange(len(inputs)).split(self.config.train.batch_size)]
             predictions = [each for batch in batches for each in self._predictions(batch)]
             yield from zip(*(chunk.text(name).to_pylist() for name in names), predictions, strict=True)
 
     def _predictions(self, batch: dict[str, torch.Tensor]) -> list[Any]:
-        output = self.model(encoding.to_matrix(batch, self.width).to(self.device)).cpu()
+        output = self._outputs({name: each.to(self.device) for name, each in batch.items()}).cpu()
         if self.classes:
             return [self.classes[index] for index in output.argmax(1).tolist()]
         return (output.squeeze(1).double() * self.assets["target"]["scale"] + self.assets["target"]["mean"]).tolist()

@@ -58,7 +58,12 @@ class Evaluation:
         if type(task).evaluate is Task.evaluate:
             return {}
         reseed(derive_seed(self.seed, "evaluate"), self.accelerator.device)
-        values = {name: value if isinstance(value, str) else float(value) for name, value in task.evaluate().items()}
+        values = task.evaluate()
+        for name, value in values.items():
+            try:
+                values[name] = value if isinstance(value, str) else float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise UserError(f"{type(task).__name__}.evaluate: {name} must be one number, or text") from None
         if is_distributed():
             dist.broadcast_object_list(agreed := [values])  # all must agree on what is best
             return agreed[0]

@@ -14,6 +14,8 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.9, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        if any(each.ndim != 2 for group in self.param_groups for each in group["params"]):
+            raise ValueError("Muon takes only matrices: choose them in the task's `optimizers`")
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -81,6 +81,15 @@ def test_a_run_folder_of_format_1_opens_and_continues(run, tmp_path):
     assert_close(run, tmp_path / "unbroken", 1e-4)
 
 
+def test_a_run_that_was_cut_off_between_its_last_two_saves_finishes_whole(run):
+    train(run, TOY).ok()
+    before = outcome(run)
+    shutil.rmtree(run / "checkpoints" / "step-40")
+    (run / "summary.json").unlink()
+    assert "continuing from step 40" in train(run, TOY).ok().out
+    assert outcome(run) == before and is_intact(run / "checkpoints" / "step-40")
+
+
 def test_a_later_format_is_refused_and_left_alone(run):
     train(run, TOY, "run.time_limit=0.001").ok()
     (run / "task.json").write_text((run / "task.json").read_text().replace('"format": 1', '"format": 2'))
