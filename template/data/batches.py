@@ -3,7 +3,10 @@
 import functools
 import itertools
 import math
+import multiprocessing
+import os
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -127,6 +130,12 @@ class _Forked(IterableDataset):
         return self.batches
 
 
+def _end_with_parent() -> None:
+    """torch's own watch misses a parent that was killed while the worker started."""
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(0)
+
+
 def _in_workers(batches: Iterator[Any], workers: int, pin_memory: bool) -> Iterator[Any]:
     loader = DataLoader(
         _Forked(batches),
@@ -134,6 +143,7 @@ def _in_workers(batches: Iterator[Any], workers: int, pin_memory: bool) -> Itera
         collate_fn=lambda batch: batch,
         num_workers=workers,
         pin_memory=pin_memory,
+        worker_init_fn=lambda _: threading.Thread(target=_end_with_parent, daemon=True).start(),
         multiprocessing_context="fork" if workers else None,
     )
     # Launchers signal the workers too, and a dead worker would crash us before we save. They inherit this mask.

@@ -52,6 +52,14 @@ def test_a_second_ctrl_c_quits_at_once_but_not_a_double_one(run):
     assert job.wait(20).statuses == [130]
 
 
+def test_loader_workers_end_with_a_killed_rank(run):
+    job = start(run, *ENDLESS, "data.workers=2").reach(run, 3)
+    rank, *workers = job.family()
+    rank.kill()
+    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers))
+    assert len(workers) == 2
+
+
 def test_the_time_limit_is_for_one_launch(run):
     for launch in (1, 2):
         train(run, *ENDLESS, "run.time_limit=3s").ok()
