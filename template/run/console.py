@@ -45,8 +45,14 @@ def number(value: float | None) -> str:
 
 
 def scores(metrics: dict[str, Any]) -> str:
-    shown = [key for key in metrics if key == "train/loss" or key.startswith("val")]
-    return "  ".join(f"{key} {number(metrics[key])}" for key in shown)
+    shown = []
+    for key, value in metrics.items():
+        if key == "train/loss" or key.startswith("val/"):
+            ema = key.replace("val/", "val_ema/", 1)
+            shown.append(
+                f"{key} {number(value)}" + (f" (EMA {number(metrics[ema])})" if ema in metrics.keys() - {key} else "")
+            )
+    return "  ".join(shown)
 
 
 class Display:
