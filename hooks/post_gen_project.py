@@ -11,7 +11,7 @@ PACKAGE, WITH_EXAMPLES = ANSWERS["package_name"], ANSWERS["examples"] == "all"
 
 ALWAYS = """
 .github/workflows/test.yml .gitignore Makefile constraints.txt pyproject.toml
-train.py eval.py predict.py sweep.py report.py template/**/*.py tests/*.py tests/utils/*.py
+train.py eval.py predict.py sweep.py report.py template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
 accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
 docs/cluster.md docs/data.md docs/exactness.md docs/experiments.md docs/utilities.md docs/your-task.md
 """

@@ -100,7 +100,7 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
 
     command("ruff", "check", cwd=project).ok()
     command("ruff", "format", "--check", cwd=project).ok()
-    command("pytest", "--collect-only", "-q", cwd=project).ok()
+    command("pytest", "-k", "can_be_turned_off", cwd=project).ok()  # collects all, and needs the tests' own files
     command("python", "train.py", f"run.dir={run}", cwd=project).ok()
     assert summary(run)["metrics"]["val/accuracy"] >= 0.97
     if examples == "none":
