@@ -29,16 +29,12 @@ def train(*settings: str, threads: int | None = None, processes: int = 1) -> tup
         return json.loads(Path(run, "summary.json").read_text()), rows
 
 
+def _cell(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
+
+
 def print_table(header: list[str], rows: list[list[Any]]) -> None:
-    cells = [
-        [
-            f"{cell:.3g}"
-            if isinstance(cell, float) and cell < 1000
-            else f"{cell:,.0f}"
-            if isinstance(cell, float)
-            else str(cell)
-            for cell in row
-        ]
-        for row in rows
-    ]
+    cells = [list(map(_cell, row)) for row in rows]
     print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *cells]) + "\n", flush=True)

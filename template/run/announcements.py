@@ -52,13 +52,13 @@ def announce_end(folder: Path, command_to_continue: str = "") -> None:
     if not summary:  # only the main process has written it by now
         return
     best = summary["best"]
+    times = "{train_seconds:.1f} s training, {eval_seconds:.1f} s evaluating, {wall_seconds:.1f} s in all"
     rows = {
         summary["status"]: f"at step {summary['step']}, in {folder}",
-        "time": "{train_seconds:.1f} s training, {eval_seconds:.1f} s evaluating, {wall_seconds:.1f} s in all",
+        "time": times.format(**summary),
         "last": scores(summary["metrics"]),
         "best": f"{best['metric']} {number(best['value'])} at step {best['step']}" if best["step"] else "",
         "continue": command_to_continue if summary["status"] == "stopped" else "",
     }
-    rows["time"] = rows["time"].format(**summary)
     say("")
     say_table({name: text for name, text in rows.items() if text})

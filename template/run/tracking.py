@@ -28,11 +28,11 @@ class Tracker:
         self.batches, self.val = batches, val
         self.means: dict[str, AverageMeter] = defaultdict(AverageMeter)  # since the last line
         self.latest: dict[str, Any] = {}
-        self.earlier_wall_seconds = 0.0
+        self.items = self.earlier_wall_seconds = 0.0
 
     def open(self, folder: Path, launched: float) -> None:
         self.folder, self.launched = folder, launched
-        self.items, self.mark = 0.0, self._counters(0.0)
+        self.mark = self._counters()
         self.write_summary("running")
         failures.clean_ups.append(self._record_failure)
         rows = _rewind(folder / "metrics.jsonl", self.progress.step) if is_main_process() else []
@@ -49,7 +49,7 @@ class Tracker:
         """Means since the last call, and where the time went. Every process must call this."""
         row = {f"train/{name}": mean.avg if mean.count else float("nan") for name, mean in self.means.items()}
         self.means.clear()
-        mark, self.mark = self.mark, self._counters(self.items)
+        mark, self.mark = self.mark, self._counters()
         seconds, examples, items, waited = (now - before for now, before in zip(self.mark, mark, strict=True))
         row |= {"speed/examples": examples / seconds, "speed/items": items / seconds}
         row |= reduce_loss({"speed/data_wait": waited / seconds})
@@ -57,8 +57,8 @@ class Tracker:
             row["memory/peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         return row
 
-    def _counters(self, items: float) -> tuple[float, ...]:
-        return self.timer.get_time(), self.progress.examples, items, self.batches.waited
+    def _counters(self) -> tuple[float, ...]:
+        return self.timer.get_time(), self.progress.examples, self.items, self.batches.waited
 
     def log(self, metrics: dict[str, Any]) -> None:
         """Writes this step's one line. Text, such as samples, is printed instead."""

@@ -61,9 +61,11 @@ def _start(job: Job, slot: int, at_once: int) -> subprocess.Popen[bytes]:
 
 def _report(job: Job, exit_status: int, place: str) -> bool:
     summary = read_json(job.folder / "summary.json")
-    status = summary.get("status", "failed") if exit_status == 0 else "failed" if exit_status > 0 else "killed"
-    last_words = _log(job).read_text(errors="replace").strip().rpartition("\n")[2]
-    detail = scores(summary.get("metrics", {})) if exit_status == 0 else f"{last_words} (see {_log(job)})"
+    if exit_status == 0:
+        status, detail = summary.get("status", "failed"), scores(summary.get("metrics", {}))
+    else:
+        last_words = _log(job).read_text(errors="replace").strip().rpartition("\n")[2]
+        status, detail = "failed" if exit_status > 0 else "killed", f"{last_words} (see {_log(job)})"
     say(f"{place:>7} {status:<8}  {job.folder.name}  {detail}")
     return status == "finished"
 

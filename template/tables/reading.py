@@ -3,7 +3,8 @@
 import itertools
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,14 @@ class Chunk:
     decimal_commas: list[str]  # the columns that have them
     is_sure: bool  # of that
 
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {fold(each): each for each in self.cells.column_names}
+
     def name_of(self, name: str) -> str:
-        names = {fold(each): each for each in self.cells.column_names}
-        if fold(name) not in names:
+        if fold(name) not in self._names:
             require_columns(self.file, self.cells.column_names, name)
-        return names[fold(name)]
+        return self._names[fold(name)]
 
     def text(self, name: str) -> Any:
         return self.cells[self.name_of(name)].combine_chunks()
@@ -75,7 +79,8 @@ class Table:
         start = 0
         for index, part in enumerate(progress_bar(self.parts, f"preparing {self.path}")):
             cells = Dataset.from_file(str(self.folder / f"{index}.arrow")).data.table
-            chunk = Chunk(cells.drop([""]), cells[""].to_numpy(), *(part[field.name] for field in fields(Chunk)[2:]))
+            lines = cells[""].to_numpy()
+            chunk = Chunk(cells.drop([""]), lines, part["file"], part["unit"], part["decimal_commas"], part["is_sure"])
             yield chunk if rows is None else chunk.only(rows[start : start + part["rows"]])
             start += part["rows"]
 

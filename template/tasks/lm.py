@@ -43,7 +43,7 @@ class LanguageModelTask(Task):
         if self.settings.tokenizer:
             return text.hub_tokenizer(self.settings.tokenizer)
         if self.config.data.streaming:
-            return text.characters_in([self._join(self.path, self.stream.head)])
+            return text.characters_in([self._join(self.stream.head)])
         column = self.settings.column
         return cached([fingerprint(self.path), column], lambda _: text.characters_in(text.pieces(self.path, column)))[1]
 
@@ -55,24 +55,29 @@ class LanguageModelTask(Task):
     @cached_property
     def stream(self) -> Stream:
         config = self.config.model_copy(update={"data": self.config.data.model_copy(update={"path": self.path})})
-        return Stream(config, lambda rows: self._windows(self.tokenizer.encode(self._join(self.path, rows)), "train"))
+        return Stream(config, lambda rows: self._windows(self.tokenizer.encode(self._join(rows)), "train"))
 
     def dataset(self, split: str) -> Any:
         """Without data.val_path, the end of the text is held out; of a stream, its start."""
         data = self.config.data
         if split == "val" and data.val_path:
             return self._windows(text.load_tokens(data.val_path, self.settings.column, self.tokenizer), split)
+        if data.streaming and split == "train":
+            return self.stream
         if data.streaming:
-            held_out = self.tokenizer.encode(self._join(self.path, self.stream.head[: self.stream.held_out]))
-            return self.stream if split == "train" else self._windows(held_out, split)
+            return self._windows(self.tokenizer.encode(self._join(self.stream.validation_rows())), split)
         tokens = text.load_tokens(self.path, self.settings.column, self.tokenizer)
         cut = len(tokens) if data.val_path else int(len(tokens) * (1 - data.val_fraction))
         return self._windows(tokens[:cut] if split == "train" else tokens[cut:], split)
 
-    def _join(self, path: str, rows: Rows) -> str:
+    @cached_property
+    def _rows_are_lines(self) -> bool:
+        return find_data(self.path)[0] == "text"
+
+    def _join(self, rows: Rows) -> str:
         for row in rows[:1]:
-            require_columns(path, row, self.settings.column)
-        return text.join((row[self.settings.column] for row in rows), find_data(path)[0] == "text")
+            require_columns(self.path, row, self.settings.column)
+        return text.join((row[self.settings.column] for row in rows), self._rows_are_lines)
 
     def _windows(self, tokens: Any, split: str) -> text.Windows:
         stride = self.settings.stride if split == "train" else None
