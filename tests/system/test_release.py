@@ -1,0 +1,94 @@
+"""What release 0.1.0 shipped still runs, and what it stored still opens."""
+
+import json
+import shutil
+
+import pytest
+
+from .. import stand_ins
+from ..launching import ROOT, assert_close, curve, script, summary, train
+
+RELEASE = ROOT / "tests" / "system" / "release"
+TRAIN = {"released": RELEASE / "scripts" / "train.py", "today's": ROOT / "train.py"}
+LAYOUTS = {"one": 1, "fsdp": 2}
+INPUTS = {"default": "data/digits.csv", "finetune": "data/numbers.jsonl"}
+
+
+def old(name, *words, **options):
+    return script(RELEASE / "old.py", RELEASE / "scripts" / name, *words, **options)
+
+
+def settings_of(config, folder):
+    stand_in = getattr(stand_ins, config, stand_ins.default)
+    return [f"--config=configs/{config}.yaml", *stand_in(folder), "train.steps=12", "log.every=3", "eval.every=6"]
+
+
+def curves(run):
+    return {key: curve(run, key) for key in ("train/loss", "grad_norm", "lr", "val/loss", "val_ema/loss")}
+
+
+def assert_released_numbers(run, config):
+    for key, expected in json.loads((RELEASE / "curves.json").read_text())[config].items():
+        assert curves(run)[key] == pytest.approx(expected, rel=2e-3), key
+
+
+def something_to_predict(config, folder):
+    if config == "image":
+        from PIL import Image
+
+        Image.new("L", (24, 24)).save(folder / "input.png")
+        return folder / "input.png"
+    source = ROOT / INPUTS.get(config, folder / "text.txt")
+    (folder / f"input{source.suffix}").write_text("".join(source.read_text().splitlines(True)[:3]))
+    return folder / f"input{source.suffix}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["default", "image", "byol", "lm", "finetune"])
+def test_the_released_scripts_and_tasks_give_the_releases_numbers(config, run, tmp_path):
+    settings = settings_of(config, tmp_path)
+    old("train.py", *settings, f"run.dir={run}", "run.time_limit=0.001").ok()
+    old("train.py", *settings, f"run.dir={run}").ok()
+    assert_released_numbers(run, config)
+    assert json.loads(old("eval.py", run).ok().out)["val/loss"] == pytest.approx(curve(run, "val/loss")[-1])
+    if config != "byol":
+        old("predict.py", run, something_to_predict(config, tmp_path), "--output", tmp_path / "out.csv").ok()
+        assert "prediction" in (tmp_path / "out.csv").read_text()
+
+    script(RELEASE / "old.py", TRAIN["today's"], *settings, f"run.dir={tmp_path / 'today'}").ok()
+    assert_released_numbers(tmp_path / "today", config)
+
+
+@pytest.mark.slow
+def test_the_released_sweep_report_and_overfit_check_run(run, tmp_path):
+    old("sweep.py", "--jobs=2", f"run.dir={run}", "train.steps=5", "optim.lr=1e-5,1e-2").ok()
+    table = old("report.py", run, "--html", tmp_path / "page.html").ok().out.split("\n\n")[1]
+    assert [line.split()[1] for line in table.splitlines()] == ["optim.lr", "0.01", "1e-05"]
+    assert "val/loss against step" in (tmp_path / "page.html").read_text("utf-8")
+    assert "learns one batch" in old("train.py", "train.overfit=true").ok().out
+
+
+def test_the_released_loop_trains_the_same_on_two_processes(run, tmp_path):
+    old("train.py", *settings_of("default", tmp_path), f"run.dir={run}", processes=2).ok()
+    assert_released_numbers(run, "default")
+
+
+@pytest.mark.parametrize("loop", TRAIN)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_stopped_run_ends_as_it_did_under_the_release(layout, loop, run):
+    shutil.copytree(RELEASE / "runs" / f"{layout}-stopped", run)
+    words = [TRAIN[loop], f"--config={run / 'config.yaml'}", f"run.dir={run}"]
+    script(*words, "run.time_limit=0.001", processes=LAYOUTS[layout]).ok()
+    script(*words, "run.time_limit=null", processes=LAYOUTS[layout]).ok()
+    assert_close(run, RELEASE / "runs" / f"{layout}-finished", 1e-4)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_finished_run_opens_and_can_be_trained_longer(layout, run):
+    shutil.copytree(RELEASE / "runs" / f"{layout}-finished", run)
+    settings = [f"--config={run / 'config.yaml'}"]
+    assert "finished" in train(run, *settings).ok().out and summary(run)["step"] == 30
+    for weights, key in [("final", "val/loss"), ("best", "val/loss"), ("ema", "val_ema/loss")]:
+        assert json.loads(script("eval.py", run, "--weights", weights).ok().out)[key] < curve(run, key)[0]
+    train(run, *settings, "train.steps=40", "run.allow_changes=true").ok()
+    assert len(curve(run)) == 8 and curve(run)[-1] < curve(run)[0]
