@@ -2,13 +2,8 @@
 
 from pathlib import Path
 
-from template.config.command_line import Parser
-from template.run.console import say
-from template.run.failures import run_script
-from template.study.comparison import Comparison, as_text
-from template.study.records import find_runs
-from template.utils import UserError
-from template.utils.files import write_text
+from template.api import compare_runs
+from template.utils import Parser, run_script
 
 
 def main() -> None:
@@ -17,16 +12,7 @@ def main() -> None:
     parser.add_argument("--metric", help="what to rank by; the runs' checkpoint.best_metric by default")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page")
     args = parser.parse_intermixed_args()
-    comparison = Comparison(find_runs(args.runs), args.metric)
-    say("\n\n".join([comparison.caption, as_text(comparison.settings_table()), as_text(comparison.runs_table())]))
-    if args.html:
-        from template.study.page import render  # matplotlib is slow to import
-
-        page = args.html.expanduser()
-        if not page.parent.is_dir() or (page.exists() and page.suffix not in (".html", ".htm")):
-            raise UserError(f"--html: {page} must be in a folder that exists, and can replace only an .html file")
-        write_text(page, render(comparison))
-        say(f"\nwrote {page}")
+    compare_runs(args.runs, args.metric, args.html)
 
 
 if __name__ == "__main__":

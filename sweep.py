@@ -3,11 +3,8 @@
 The same command skips the runs that are finished and continues the rest.
 """
 
-from template.config.command_line import Parser
-from template.run.console import say
-from template.run.failures import run_script
-from template.study.grid import plan
-from template.study.launching import run_here, submit_array
+from template.api import run_sweep
+from template.utils import Parser, run_script
 
 
 def main() -> None:
@@ -19,15 +16,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
-
-    jobs = plan(args.config, args.overrides)
-    root, left = jobs[0].folder.parent, [job for job in jobs if not job.is_finished]
-    say(f"{len(jobs)} runs in {root}, {len(left)} of them left to do. To compare them: python report.py {root}")
-    root.mkdir(parents=True, exist_ok=True)
-    if args.slurm and left:
-        submit_array(left, args.jobs)
-    else:
-        run_here(left, args.jobs or 1)
+    run_sweep(args.config, args.overrides, args.jobs, args.slurm)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ import psutil
 import torch
 
 from template.config import load_config
-from template.data.batches import Batches
 from template.run.checkpoints import Checkpoints
 from template.run.files import parse_row, read_json
 from template.task import build_task
+from template.training.loaders import training_loader
 from template.utils import AutoGradClipper
 
 from .measuring import QUIET, ROOT, print_table, python, train
@@ -56,10 +56,12 @@ def autoclip() -> list[list[Any]]:
 
 
 def late_batch() -> list[list[Any]]:
-    task = build_task(load_config())
+    task, cpu = build_task(config := load_config()), torch.device("cpu")
+    dataset = task.dataset("train")
 
     def cost(step: int) -> float:
-        loaders = [Batches(task, "train").load(torch.device("cpu"), step * 64) for _ in range(20)]
+        fresh = [training_loader(task, dataset, config.train, config.data, config.seed, cpu)[0] for _ in range(20)]
+        loaders = [loader.load(cpu, step * 64) for loader in fresh]
         return min(timeit.timeit(functools.partial(next, loader), number=1) for loader in loaders) * 1e6
 
     return [compare("first batch at step 1,000,000 against step 0, µs", cost(1_000_000), cost(0))]

@@ -1,15 +1,15 @@
 """The one interface between your data, model and loss, and the loop."""
 
-import copy
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from . import config as configuration
-from .training.optimizers import build_optimizer
+from .optimizer import build_optimizer
 from .utils import UserError
 from .utils.instantiation import build, resolve
 from .utils.seeds import reseed
@@ -24,7 +24,21 @@ class Mean(NamedTuple):
     @classmethod
     def of(cls, values: Tensor) -> "Mean":
         """The mean of one value for each example, token or pixel."""
-        return cls(values.sum(), values.numel())
+        is_half = values.dtype in (torch.float16, torch.bfloat16)  # whose sums overflow, or stop growing
+        return cls(values.sum(dtype=torch.float32) if is_half else values.sum(), values.numel())
+
+
+class Collect(NamedTuple):
+    """A value of `forward` with a row for each example. `evaluate` gets the rows of the whole split."""
+
+    values: Any
+
+
+class RunInfo(NamedTuple):
+    step: int = 0  # global batches done, so 0 during the first
+    done: float = 0.0  # the fraction of training that has passed
+    dir: Path | None = None  # the run folder, from the first step on
+    is_ema: bool = False  # the weights under evaluation are the average
 
 
 class Task(nn.Module):
@@ -34,6 +48,7 @@ class Task(nn.Module):
         """The keys under `task:`, which arrive as `self.settings`."""
 
     settings: Any
+    run_info = RunInfo()
     depends_on_layout = False  # true for dropout, BatchNorm, noise drawn in `forward`, and in-batch negatives
     prepared_from: tuple[str, ...] = ()  # keys that `prepare` reads, which cannot change under trained weights
 
@@ -63,22 +78,31 @@ class Task(nn.Module):
         return model
 
     def dataset(self, split: str) -> Any:
-        """The examples of "train" or "val": anything with a length and an index, or for training a Stream.
+        """The examples of "train" or of a split to evaluate: anything with a length and an index.
 
+        Training also takes an iterable, and a split that needs only `evaluate` may be None.
         Draw augmentation in `__getitem__` from the global generators. They are seeded for each example.
         """
         raise NotImplementedError
 
+    def epoch_order(self, epoch: int) -> Iterable[int] | None:
+        """The indices of one pass over the training data, equally many each time. None shuffles them all."""
+        return None
+
     def collate(self, examples: list[Any]) -> Any:
         return default_collate(examples)
 
-    def forward(self, batch: Any) -> dict[str, Mean]:
-        """The "loss" and other metrics, under the same names for every batch."""
+    def forward(self, batch: Any) -> dict[str, Any]:
+        """The "loss" and other metrics, each a `Mean`. With phases, training passes the phase's name too."""
         raise NotImplementedError
 
-    def optimizers(self) -> list[torch.optim.Optimizer]:
-        """All follow one schedule, each from its own peak rate."""
-        return [build_optimizer(self.config.optim, self.parameters())]
+    def count_items(self, batch: Any) -> dict[str, Tensor | int]:
+        """If the loss is a dict of terms: the count that each will have in this micro-batch."""
+        return {}
+
+    def optimizers(self) -> Any:
+        """A list, or for phases that take turns {name: optimizer or list}. Each follows the schedule from its rate."""
+        return [build_optimizer(self.config.optim, self.parameters(), self.config.train.decay_all)]
 
     def before_step(self, done: float) -> None:
         """For ramps. `done` is the fraction of training that has passed."""
@@ -86,9 +110,15 @@ class Task(nn.Module):
     def after_step(self, done: float) -> None:
         """Runs after each update. Move a target network here."""
 
-    def evaluate(self) -> dict[str, float | str]:
-        """Metrics that are not means, and text to print. Runs on every process, without gradients."""
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Metrics that are not means, text, and pictures. Runs on every process, without gradients.
+
+        If it takes an argument, that is a split's `Collect` values by name.
+        """
         return {}
+
+    def after_eval(self, metrics: dict[str, float]) -> None:
+        """Runs on every process, with the same numbers. Lower a rate on a plateau here."""
 
     def predict(self, source: str, output: Path) -> None:
         """Writes the predictions for a file, folder or glob."""
@@ -104,13 +134,26 @@ class Task(nn.Module):
     @property
     def exported(self) -> nn.Module:
         """What model.safetensors holds: the model alone, unless the task has other weights too."""
-        return self.model if all(key.startswith("model.") for key in self.state_dict()) else self
+        weights = self
+        if overrides(self, "get_extra_state"):  # a plain module with the same content leaves that state out
+            weights = nn.Module()  # type: ignore[assignment]
+            vars(weights).update({name: vars(self)[name] for name in vars(weights)})
+        return self.model if all(key.startswith("model.") for key in weights.state_dict()) else weights
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The EMA's copy has its own weights, and shares what else the task holds, such as data."""
+    # compat: begin
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Task":
+        """The copy in an `EMA` has its own weights, and shares what else the task holds, such as data."""
+        import copy
+
         memo[id(self)] = twin = copy.copy(self)
         vars(twin).update({name: copy.deepcopy(vars(self)[name], memo) for name in vars(nn.Module())})
         return twin
+
+    # compat: end
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(type(task), method) is not getattr(Task, method)
 
 
 def build_task(config: configuration.Config, assets: dict[str, Any] | None = None) -> Task:

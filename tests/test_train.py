@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from template.config import load_config
 from template.models.mlp import MLP
-from template.training.optimizers import build_optimizer
+from template.optimizer import build_optimizer
 
 from .launching import TOY, command, curve, launcher, outcome, rows, script, start, summary, train
 

@@ -1,29 +1,14 @@
-"""The arguments that the scripts share, and the list of keys behind --help."""
+"""A config from the command line, and the list of keys behind --help."""
 
-import argparse
 import inspect
 import json
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
-from ..utils import UserError, world_info_from_env
+from ..utils import Parser, world_info_from_env
 from .layers import fields_of, flatten, load_config
 from .schema import Config
 from .targets import TARGETED, schema_of
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see {self.prog} --help")
-
-    def add_overrides(self, help: str) -> None:
-        self.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=help)
-
-    def add_config_files(self) -> None:
-        self.add_argument(
-            "--config", action="append", default=[], metavar="FILE", help="laid over configs/default.yaml; may repeat"
-        )
 
 
 def parse_command_line(description: str | None, argv: Sequence[str] | None = None) -> Config:

@@ -100,9 +100,10 @@ class Layers:
         source = self.sources.get(key, "config")
         if error["type"] == "extra_forbidden":
             key = next(iter(flatten({key: error["input"]})))
-            known = {*dict(fields_of(schema, prefix)), *dict(fields_of(Config))} - set(TARGETED)
-            known |= set(flatten({name: self.values.get(name) for name in TARGETED}))
-            raise UserError(f"{source}: unknown key {key}{did_you_mean(key, known - {key})}")
+            fields = dict(fields_of(schema, prefix)) | dict(fields_of(Config))
+            fields |= flatten({name: self.values.get(name) for name in TARGETED})
+            known = [name for name in fields if name not in (key, *TARGETED)]
+            raise UserError(f"{source}: unknown key {key}{did_you_mean(key, known)}")
         problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable to")[0]
         problem = {"missing": "is missing", "model_type": "is a section of keys"}.get(error["type"], problem)
         found = "" if isinstance(error["input"], dict) else f", but is {error['input']!r}"

@@ -38,12 +38,14 @@ class Run(Section):
     dir: str | None = Field(None, description="The run folder; the same command continues it. Unset: new, in runs/.")
     time_limit: Seconds | None = Field(None, description="Save and stop this launch after so long: 90s, 20m, 4h.")
     allow_changes: bool = Field(False, description="Continue a run although its config or its data changed.")
+    branch_from: str | None = Field(None, description="A checkpoint folder. A new run goes on from its whole state.")
 
 
 class Data(Section):
     path: str | None = Field(None, description="A file, a folder, a glob or a Hub name (owner/name[:subset][@split]).")
     target: str = Field("label", description="The column to predict.")
     val_path: str | None = Field(None, description="Validation data. Unset: a part of data.path is held out.")
+    test_path: str | None = Field(None, description="The data of the split `test`.")
     val_fraction: float = Field(0.2, gt=0, lt=1, description="The share to hold out.")
     workers: int = Field(0, ge=0, description="Loader processes for each rank.")
     streaming: bool = Field(False, description="Read the training data as it is needed, without preparing it.")
@@ -62,7 +64,8 @@ class Train(Section):
     tf32: bool = Field(True, description="Let NVIDIA GPUs use TF32 for fp32 matrix products.")
     patience: int | None = Field(None, ge=1, description="Finish after so many evaluations without a new best.")
     max_bad_steps: int = Field(10, ge=1, description="Fail after so many non-finite steps in a row.")
-    init_from: str | None = Field(None, description="Start from the final weights of this run folder.")
+    init_from: str | None = Field(None, description="Start from the weights of this run folder or checkpoint.")
+    decay_all: bool = Field(False, description="Weight decay on biases and norm weights too, as in plain torch.")
     overfit: bool = Field(False, description="Instead of training, check that the task can learn one batch.")
 
     @model_validator(mode="after")
@@ -73,7 +76,9 @@ class Train(Section):
 
 
 class Schedule(Section):
-    kind: Literal["cosine", "wsd"] = Field("cosine", description="After warmup: a cosine, or flat and then a line.")
+    kind: Literal["cosine", "linear", "constant", "wsd", "none"] = Field(
+        "cosine", description="After warmup: cosine, linear, constant or wsd. With none the task sets the rates."
+    )
     warmup: float = Field(0.05, ge=0, description="Below 1, a share of training; from 1, a number of steps.")
     decay: float = Field(0.3, ge=0, le=1, description="For wsd, the share of training in which the rate falls.")
     floor: float = Field(0.0, ge=0, le=1, description="The last rate, as a share of the peak.")
@@ -93,18 +98,32 @@ class Ema(Section):
 
 class Eval(Section):
     every: int = Field(200, ge=1, description="Steps between evaluations.")
+    splits: list[str] = Field(["val"], description="What to evaluate on: [val,test], or [] for no validation.")
+    batch_size: int | None = Field(None, ge=1, description="Examples at once, over all processes. Unset: as training.")
+    max_examples: int | None = Field(None, ge=1, description="Evaluations before the last use a sample of so many.")
+
+    @field_validator("splits")
+    @classmethod
+    def _has_names_of_its_own(cls, splits: list[str]) -> list[str]:
+        for name in splits:
+            if name in ("train", "speed", "memory") or name.endswith("_ema") or splits.count(name) > 1:
+                raise ValueError(f"cannot have {name}, as other metrics are logged under that name")
+        return splits
 
 
 class Checkpoint(Section):
     every: int = Field(500, ge=1, description="Steps between checkpoints.")
+    every_time: Seconds | None = Field(None, description="Also save after so much wall time: 90s, 30m, 2h.")
+    keep_every: int | None = Field(None, ge=1, description="Also save at multiples of this, and never remove those.")
     keep: int = Field(2, ge=1, description="How many of the newest to keep.")
     best_metric: str | None = Field("val/loss", description="Also keep the best checkpoint by this metric.")
-    best_mode: Literal["auto", "min", "max"] = Field("auto", description="auto takes accuracy and the like as max.")
+    best_mode: Literal["auto", "min", "max"] = Field("auto", description="auto goes by the metric's name.")
 
 
 class Log(Section):
     every: int = Field(10, ge=1, description="Steps between lines of metrics.jsonl.")
     profile: int = Field(0, ge=0, description="Write a profiler trace of so many steps into the run folder.")
+    trackers: list[str] = Field([], description="More of Accelerate's trackers, such as [tensorboard].")
 
 
 class Wandb(Section):
@@ -117,7 +136,7 @@ class Distributed(Section):
     timeout: Seconds = Field(600, description="How long to wait for another process.")
     fsdp: bool = Field(False, description="Shard the model, as accelerate_configs/fsdp.yaml does.")
     activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
-    find_unused_parameters: bool = Field(False, description="For DDP, if some steps leave some parameters out.")
+    find_unused_parameters: bool = Field(False, description="For FSDP, if processes use different parameters.")
 
 
 class Config(Section):
@@ -143,6 +162,6 @@ class Config(Section):
     def _fits_together(self) -> Self:
         if self.train.time and self.schedule.warmup >= 1:
             raise ValueError("with train.time, schedule.warmup must be a share below 1")
-        if self.train.patience and not self.checkpoint.best_metric:
-            raise ValueError("train.patience needs checkpoint.best_metric")
+        if self.train.patience and not (self.checkpoint.best_metric and self.eval.splits):
+            raise ValueError("train.patience needs checkpoint.best_metric, and a split in eval.splits")
         return self

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..config import Config
-from ..run.console import progress_bar
 from ..utils import UserError
+from ..utils.console import progress_bar
 from .cache import cached
 from .sources import fingerprint, load_rows, reading, require_columns, split_mask, split_source
 

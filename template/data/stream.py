@@ -10,13 +10,14 @@ from torch.utils.data import ConcatDataset, Subset
 from ..config import Config
 from ..utils import UserError
 from ..utils.seeds import derive_seed
+from .loader import Endless
 from .sources import load_rows, reading
 
 Rows = list[dict[str, Any]]
 Cursor = tuple[int, int, int]  # the epoch, the shards finished in it, and the rows read of the next one
 
 
-class Stream:
+class Stream(Endless):
     """data.path in blocks of data.shuffle_buffer rows, which `to_examples` turns into small datasets.
 
     A position is a block's start and the examples used of it, so there is no buffer to save or lose. Every process

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..run.console import progress_bar
 from ..utils import UserError
+from ..utils.console import progress_bar
 from .arrays import Batched
 from .cache import cached
 from .sources import find_data, fingerprint, load_rows, reading, require_columns

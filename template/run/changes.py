@@ -3,10 +3,10 @@
 from typing import Any
 
 from ..config import Config, flatten
-from .console import warn
+from ..utils import warn
 
 FREE_SECTIONS = ("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed.")
-FREE = (*FREE_SECTIONS, "train.micro_batch_size", "train.compile", "data.workers")
+FREE = (*FREE_SECTIONS, "train.micro_batch_size", "train.compile", "data.workers", "data.test_path")
 
 
 def changes(before: Config, now: Config, data_before: dict[str, str], data_now: dict[str, str]) -> list[str]:

@@ -1,25 +1,13 @@
 """Reads and writes the small files of a run folder."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 from ..config import Config, load_config
-from ..utils import UserError
+from ..utils import UserError, strict_json
 from ..utils.files import write_text
 from .checkpoint_format import FORMAT, require_known_format
-
-
-def strict_json(value: Any, **options: Any) -> str:
-    """JSON in which a number that is not finite is null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(each) for key, each in item.items()}
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), **options)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -54,3 +42,13 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
     except ValueError:
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def write_failure(run: Path, summary: dict[str, Any]) -> None:
+    try:
+        write_json(run / "summary.json", summary)
+    except OSError:  # a full disk has no room for a new file, but the old one's block is ours
+        with (run / "summary.json").open("r+") as file:
+            text = file.read().replace('"status": "running"', '"status":  "failed"')
+            file.seek(0)
+            file.write(text)

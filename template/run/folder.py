@@ -2,32 +2,39 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import secrets
+import shutil
 import time
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 from ..config import Config
-from ..data.sources import data_fingerprints
-from ..utils import UserError, create_run_dir, get_world_size, is_main_process, save_config
+from ..data.fingerprints import fingerprints_of
+from ..utils import UserError, create_run_dir, get_world_size, is_main_process, save_config, warn
 from ..utils.processes import sum_over_processes
 from ..utils.rendezvous import from_main
 from .changes import changes, warn_of_a_new_split
-from .checkpoints import newest_intact
-from .console import warn
+from .checkpoints import newest_intact, require_intact, run_of
 from .files import read_json, read_run, write_json
 
 RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model.safetensors", "ema.safetensors")
+RECORDS = ("task.json", "launches.jsonl", "launch-1.patch", ".lock", "media", "tensorboard", "wandb")
+_runs_in_this_process = itertools.count(1)
 
 
 class RunFolder:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.lock: IO[str] | None = None
-        self.data = from_main(lambda: data_fingerprints(config))
+        self.link = _link()
+        self.data = from_main(lambda: fingerprints_of(config.data))
         name, state = from_main(self._inspect)
         self.path = Path(name)
+        self.saved = read_json(self.path / "task.json") if state != "new" else {}
         self.is_named, self.exists = bool(name), state != "new"
         self.is_finished, self.has_changed = state == "finished", state == "changed"
         self.checkpoint: Path | None = None
@@ -36,16 +43,36 @@ class RunFolder:
             newest = from_main(lambda: str(newest_intact(self.path) or ""))
             self.checkpoint = Path(newest) if newest else None
             if not newest and (self.path / "model.safetensors").exists():
+                self.release()
                 raise UserError(f"{name} has no checkpoint to continue: start a new run with train.init_from={name}")
+        self.branch: Path | None = None  # the checkpoint of another run to go on from
+        if config.run.branch_from and not (self.checkpoint or self.is_finished or config.train.overfit):
+            self.branch = branch = Path(config.run.branch_from).expanduser()
+            from_main(lambda: require_intact(branch, "run.branch_from"))
+
+    @cached_property
+    def source(self) -> dict[str, Any]:
+        """The task.json of the run that the weights will come from, if any."""
+        if self.checkpoint:
+            return self.saved
+        if not (path := self.branch or self.config.train.init_from):
+            return {}
+        trained, saved = read_run(run_of(Path(path).expanduser()))
+        warn_of_a_new_split(trained, self.config)
+        return saved
 
     @property
     def assets(self) -> dict[str, Any] | None:
-        """The task's assets, if its weights will come from a run."""
-        source = self.path if self.checkpoint else self.config.train.init_from
-        return read_run(Path(source).expanduser())[1]["assets"] if source else None
+        return self.source.get("assets")
 
-    def begin(self, assets: dict[str, Any]) -> None:
+    @property
+    def origin(self) -> str | None:
+        """The checkpoint that this run is a branch of."""
+        return str(self.branch.resolve()) if self.branch else self.saved.get("branched_from")
+
+    def begin(self, assets: dict[str, Any], **facts: Any) -> None:
         if not self.exists:
+            self.found = set(os.listdir(self.path)) if self.is_named and self.path.is_dir() else None
             try:
                 self.path = self.path if self.is_named else create_run_dir()
                 from_main(lambda: self.path.mkdir(parents=True, exist_ok=True))
@@ -55,17 +82,29 @@ class RunFolder:
         if is_main_process():
             if not self.exists and (self.path / "config.yaml").exists():
                 raise UserError(f"another launch began a run in {self.path} just now")
-            if (link := _link()) and link.resolve() != self.path.resolve():
+            if (link := self.link) and link.resolve() != self.path.resolve():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.unlink(missing_ok=True)
                 link.symlink_to(self.path.resolve())
-            write_json(self.path / "task.json", {"data": self.data, "assets": assets})
+            write_json(self.path / "task.json", {"data": self.data, "assets": assets, **facts})
             saved = self.config.model_dump(mode="json")
             saved["run"]["allow_changes"] = False  # consent is for one launch
             save_config(saved, self.path)
 
+    def discard(self) -> None:
+        """Takes back `begin`, for a new run that turned out to be a mistake before it had a result."""
+        for path in (self.path / name for name in {*RESULTS, *RECORDS} - (self.found or set())):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if self.found is None:
+            with suppress(OSError):  # the task has written something of its own
+                self.path.rmdir()
+
+    def release(self) -> None:
+        if self.lock:
+            self.lock.close()
+
     def _inspect(self) -> tuple[str, str]:
-        link = _link()
+        link = self.link
         name = self.config.run.dir or (str(link.resolve()) if link and link.exists() else "")
         if not name or self.config.train.overfit:
             return "", "new"
@@ -111,6 +150,10 @@ def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
             raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0]}")
         return "new"
     before, saved = read_run(path)
+    if config.run.branch_from and config.run.branch_from != before.run.branch_from:
+        origin = str(Path(config.run.branch_from).expanduser().resolve())
+        if origin != saved.get("branched_from"):
+            raise UserError(f"run.branch_from starts a new run, but {path} holds another: choose a new run.dir")
     changed = changes(before, config, saved["data"], data)
     if changed and not config.run.allow_changes:
         advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
@@ -123,7 +166,9 @@ def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
 
 def _link() -> Path | None:
     """A link to the run folder, by which a restarted job finds it without run.dir."""
+    number = next(_runs_in_this_process)
+    suffix = f"-{number}" if number > 1 else ""
     if name := os.environ.get("RUN_DIR_LINK"):  # from slurm/train.sbatch
-        return Path(name)
+        return Path(name + suffix)
     attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # JOB/attempt_N/RANK/error.json
-    return attempt.parents[2] / "run" if attempt.parent.parent.name.startswith("attempt_") else None
+    return attempt.parents[2] / f"run{suffix}" if attempt.parent.parent.name.startswith("attempt_") else None

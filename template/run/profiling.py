@@ -6,8 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from ..utils import is_main_process
-from .console import say
+from ..utils import is_main_process, say
 
 T = TypeVar("T")
 SKIPPED = 5  # the first steps compile and fill caches

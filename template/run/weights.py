@@ -1,65 +1,174 @@
-"""A run's trained weights: written when it finishes, and loaded for evaluation, prediction or a notebook."""
+"""A run's trained weights, loaded for evaluation, prediction, a notebook or another run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from ..task import Task, build_task
-from ..utils import EMA, UserError, is_main_process, load_model, save_model
-from ..utils.rendezvous import from_main
-from ..utils.weights import load_weights
+import torch
+
+from ..config import Config
+from ..task import RunInfo, Task, build_task, overrides
+from ..utils import UserError, warn
+from ..utils.arguments import WEIGHT_KINDS
+from ..utils.seeds import derive_seed, keeping_generators, reseed
+from ..utils.targets import apply_average
+from ..utils.weights import load_weights, named_tensors, plain_name, read_weights
 from . import checkpoint_format
 from .changes import warn_of_a_new_split
-from .checkpoints import BEST, LATEST, list_checkpoints
-from .console import warn
+from .checkpoints import BEST, LATEST, is_checkpoint, list_checkpoints, require_intact
 from .files import read_json, read_run
-
-WEIGHTS = ("final", "best", "ema")
-
-
-def save_weights(run: Path, task: Task, ema: EMA | None) -> None:
-    """Every process must call this."""
-    save_model(task.exported, run / "model.safetensors")
-    if ema:
-        save_model(ema.module.exported, run / "ema.safetensors")
-    elif is_main_process():  # of an earlier finish, before the EMA was turned off
-        (run / "ema.safetensors").unlink(missing_ok=True)
-    if type(task).export is not Task.export:  # it gets a whole model, even if this one is sharded
-        from_main(lambda: _load_file(build_task(task.config, task.assets), run / "model.safetensors").export(run))
 
 
 def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] = ()) -> Task:
-    """The trained task, on the CPU and in eval mode. `weights` is "final", "best" or "ema".
+    """The trained task, on the CPU and in eval mode. `weights` is "final", "best", "ema" or "best-ema".
 
     A run's config names the classes to build, so load only runs that you trust.
     """
     run = Path(run).expanduser()
     config, saved = read_run(run, list(overrides))
-    task = build_task(config, saved["assets"])
-    load_run_weights(task, run, weights)
-    return task.eval()
+    if overrides:
+        warn_of_a_new_split(read_run(run)[0], config)
+    return build_trained_task(run, config, saved["assets"], weights)
+
+
+def build_trained_task(run: Path, config: Config, assets: dict[str, Any], weights: str) -> Task:
+    if weights not in WEIGHT_KINDS:
+        raise UserError(f"weights should be one of {', '.join(WEIGHT_KINDS)}, but is {weights!r}")
+    summary, is_ema = read_json(run / "summary.json"), weights.endswith("ema")
+    if weights == "best" and "_ema/" in (metric := str(summary.get("best", {}).get("metric"))):
+        warn(f"the best checkpoint was chosen by {metric}, but `best` is not its average: that is `best-ema`")
+    with keeping_generators():
+        task = build_task(config, assets)
+        if checkpoint := _choose_checkpoint(run, summary, weights.startswith("best")):
+            progress = checkpoint_format.read(checkpoint, "progress")
+            info, last_done = _place(progress, run, is_ema, config.train.steps)
+            _load_with_ramps(task, lambda strict: _load_checkpoint(task, checkpoint, is_ema, strict), info, last_done)
+        else:
+            if is_ema and not (run / "ema.safetensors").exists() and config.ema.decay is None:
+                raise UserError(f"{run} has no EMA: its ema.decay is null")
+            load_finished(task, run, "ema" if is_ema else "model", *_place(summary, run, is_ema, config.train.steps))
+        return task.eval()
+
+
+def load_initial_weights(task: Task, source: Path) -> None:
+    """For train.init_from: the weights of a run or of a checkpoint, without the state of its training."""
+    checkpoint: Path | None = source
+    if is_checkpoint(source):
+        require_intact(source, "train.init_from")
+    else:
+        checkpoint = _choose_checkpoint(source, read_json(source / "summary.json"), best=False)
+    if not checkpoint:
+        return _load_file(task, source / "model.safetensors")
+    state, exported = checkpoint_format.read(checkpoint, "task"), task.exported
+    state.pop("_extra_state", None)
+    prefix = "model." if exported is task.model else ""
+    load_weights(exported, {key.removeprefix(prefix): value for key, value in state.items()})
+    _lay_over(task, checkpoint_format.read(checkpoint, "used") or {})
+
+
+def replay_last_step(task: Task, load: Callable[[bool], None], info: RunInfo, last_done: float) -> None:
+    """Calls `before_step` as the last step did, for its ramps. Load again afterwards, to undo what else it does."""
+    if overrides(task, "before_step"):
+        load(False)  # it may add to the model, which only then fits
+        task.run_info = info._replace(step=info.step - 1, done=last_done)
+        reseed(derive_seed(task.config.seed, "before", info.step - 1), task.device)
+        task.before_step(last_done)
+    task.run_info = info
+
+
+def _place(saved: dict[str, Any], run: Path, is_ema: bool, steps: int | None) -> tuple[RunInfo, float]:
+    """Where a summary or a checkpoint's progress stands, and the `done` of its last step."""
+    step = saved.get("step") or steps or 1
+    done, last_done = saved.get("done", step / (steps or step)), saved.get("last_done", (step - 1) / (steps or step))
+    return RunInfo(step, done, run, is_ema), last_done
+
+
+def _choose_checkpoint(run: Path, summary: dict[str, Any], best: bool) -> Path | None:
+    """None where the final files serve."""
+    if not best and summary.get("status", "finished") == "finished":
+        return None
+    found = list_checkpoints(run, BEST) if best else list_checkpoints(run, LATEST, BEST)
+    if not (checkpoint := next(filter(checkpoint_format.is_intact, found), None)):
+        raise UserError(f"{run} has no intact {'best ' * best}checkpoint")
+    if not best:
+        warn(f"{run} is not finished, so the weights are those of {checkpoint.name}")
+    return checkpoint
+
+
+def _load_with_ramps(task: Task, load: Callable[[bool], None], info: RunInfo, last_done: float) -> None:
+    try:
+        if overrides(task, "before_step") or overrides(task, "set_extra_state"):
+            task.optimizers()  # these may use what it makes, such as a scheduler
+        replay_last_step(task, load, info, last_done)
+    except Exception as error:  # it may need the training data, which is not opened here
+        warn(f"before_step failed outside training, so ramps may have their first values: {error!r}")
+    task.run_info = info
+    load(True)
+
+
+def load_finished(task: Task, run: Path, name: str, info: RunInfo, last_done: float) -> None:
+    last = run / LATEST / f"step-{info.step}"
+    has_own_state = overrides(task, "set_extra_state") and checkpoint_format.is_intact(last)
+
+    def load(strict: bool) -> None:
+        if has_own_state:  # which the final files lack
+            load_weights(task, checkpoint_format.read(last, "task"), strict=False)
+        _load_file(task, run / f"{name}.safetensors", strict)
+
+    _load_with_ramps(task, load, info, last_done)
+
+
+def _load_file(task: Task, file: Path, strict: bool = True) -> None:
+    weights, exported = read_weights(file), task.exported
+    # compat: begin
+    if (
+        "_extra_state" in weights
+        and overrides(task, "set_extra_state")
+        and any(k.startswith("model.") for k in weights)
+    ):
+        exported = task
+    # compat: end
+    try:
+        load_weights(exported, weights, strict)
+    except UserError as error:
+        raise UserError(f"cannot load {file}: {error}") from None
+
+
+def _load_checkpoint(task: Task, checkpoint: Path, is_ema: bool, strict: bool) -> None:
+    load_weights(task, checkpoint_format.read(checkpoint, "task"), strict)
+    if strict:
+        other = checkpoint_format.read(checkpoint, "ema" if is_ema else "used")
+        if is_ema and other is None:
+            raise UserError(f"{checkpoint} has no EMA: its ema.decay is null")
+        _lay_over(task, {key.removeprefix("module." * is_ema): value for key, value in (other or {}).items()})
+
+
+@torch.no_grad()
+def _lay_over(task: Task, values: dict[str, Any]) -> None:
+    for name, tensor in named_tensors(task).items():
+        if plain_name(name) in values:
+            apply_average(values[plain_name(name)].to(tensor.device), tensor)
+
+
+# compat: begin
+WEIGHTS = ("final", "best", "ema")
 
 
 def load_run_weights(task: Task, run: Path, weights: str = "final") -> None:
-    if weights not in WEIGHTS:
-        raise UserError(f"weights should be one of {', '.join(WEIGHTS)}, but is {weights!r}")
-    warn_of_a_new_split(trained := read_run(run)[0], task.config)
-    if weights == "ema" and trained.ema.decay is None:
-        raise UserError(f"{run} has no EMA: its ema.decay is null")
-    if weights != "best" and read_json(run / "summary.json").get("status", "finished") == "finished":
-        _load_file(task, run / ("ema.safetensors" if weights == "ema" else "model.safetensors"))
-        return
-    found = list_checkpoints(run, BEST) if weights == "best" else list_checkpoints(run, LATEST, BEST)
-    if not (checkpoint := next(filter(checkpoint_format.is_intact, found), None)):
-        raise UserError(f"{run} has no intact {'best ' * (weights == 'best')}checkpoint")
-    if weights != "best":
-        warn(f"{run} is not finished, so the weights are those of {checkpoint.name}")
-    if weights == "ema":
-        state = checkpoint_format.read(checkpoint, "ema")
-        load_weights(task, {key.removeprefix("module."): state[key] for key in state if key.startswith("module.")})
+    if checkpoint := _choose_checkpoint(run, read_json(run / "summary.json"), weights == "best"):
+        _load_checkpoint(task, checkpoint, weights == "ema", strict=True)
     else:
-        load_weights(task, checkpoint_format.read(checkpoint, "task"))
+        _load_file(task, run / ("ema.safetensors" if weights == "ema" else "model.safetensors"))
 
 
-def _load_file(task: Task, file: Path) -> Task:
-    load_model(task.exported, file)
-    return task
+def save_weights(run: Path, task: Task, ema: Any) -> None:
+    from ..utils import save_model
+    from .finishing import export_task, save_final_weights
+
+    save_final_weights(run, task, {}, None)
+    if ema:
+        save_model(ema.module.exported, run / "ema.safetensors")
+    export_task(run, task, task.run_info.done)
+
+
+# compat: end

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..training.progress import higher_is_better
+from ..training.best import higher_is_better
 from ..utils import UserError
 from ..utils.errors import did_you_mean
 from .records import Record

@@ -8,9 +8,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
+from torch.nn.parameter import is_lazy
+
 from ..config import Config, load_config
 from ..data.cache import digest
-from ..data.sources import data_fingerprints
+from ..data.fingerprints import fingerprints_of
 from ..run.folder import state_of
 from ..task import build_task
 from ..utils import UserError
@@ -54,16 +56,19 @@ def plan(files: list[str], overrides: list[str]) -> list[Job]:
         chosen = dict(zip(grid, combination, strict=True))
         name = ",".join(f"{_plain(key)}={_plain(value)}" for key, value in chosen.items() if len(grid[key]) > 1)
         settings = [f"{key}={value}" for key, value in chosen.items()]
-        if not (root := load_config(files, settings).run.dir):
+        config = load_config(files, settings)
+        if not (root := config.run.dir):
             raise UserError("a sweep needs run.dir, the folder for its runs")
         folder = Path(root).expanduser() / (_plain(name, 200) if len(name) > 200 else name or "run")
         settings = [each for each in settings if not each.startswith("run.dir=")] + [f"run.dir={folder}"]
-        config = load_config(files, settings)
-        is_finished = state_of(folder, config, data_fingerprints(config)) == "finished"
+        config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+        is_finished = state_of(folder, config, fingerprints_of(config.data)) == "finished"
         if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
             built.add(parts)
             with redirect_stdout(io.StringIO()):
-                build_task(config).optimizers()
+                task = build_task(config)
+                if not any(map(is_lazy, task.parameters())):
+                    task.optimizers()
         jobs.append(Job(folder, [f"--config={file}" for file in files] + settings, config, is_finished))
     return jobs
 

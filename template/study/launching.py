@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from ..run.console import say, scores
+from ..run.display import scores
 from ..run.files import read_json
-from ..utils import RunError, UserError
+from ..utils import RunError, UserError, say
 from ..utils.yaml_files import dump_yaml
 from .grid import Job
 

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from ..data.cache import cached
 from ..data.sources import find_data, fingerprint, load_rows, reading, require_columns
-from ..run.console import progress_bar
 from ..utils import UserError
+from ..utils.console import progress_bar
 from . import numbers
 from .delimited import Delimited, fold
 

@@ -55,7 +55,7 @@ class FinetuneTask(Task):
         return model.eval()  # no dropout, so that the layout is free
 
     def dataset(self, split: str) -> Any:
-        if self.config.data.streaming:
+        if self.config.data.streaming and split in ("train", "val"):
             stream = Stream(self.config)
             require_columns(self.config.data.path, stream.head[0], self.settings.prompt, self.settings.response)
             return stream if split == "train" else stream.validation_rows()

@@ -12,9 +12,9 @@ from pydantic import Field
 from ..config import Section
 from ..data import images
 from ..data.spreadsheets import write_rows
-from ..run.console import say
 from ..task import Mean, Task
 from ..utils import LerpTensor, UserError
+from ..utils.console import say
 
 
 class Augmented:

@@ -12,12 +12,13 @@ from ..config import Section
 from ..data import text
 from ..data.cache import cached
 from ..data.sources import find_data, fingerprint, load_rows, require_columns
+from ..data.splits import split_source
 from ..data.spreadsheets import write_rows
 from ..data.stream import Rows, Stream
+from ..optimizer import build_optimizer
 from ..task import Mean, Task
-from ..training.hardware import blocks
+from ..training.layout import blocks
 from ..training.muon import Muon
-from ..training.optimizers import build_optimizer
 from ..utils import LerpFloat
 
 
@@ -60,8 +61,9 @@ class LanguageModelTask(Task):
     def dataset(self, split: str) -> Any:
         """Without data.val_path, the end of the text is held out; of a stream, its start."""
         data = self.config.data
-        if split == "val" and data.val_path:
-            return self._windows(text.load_tokens(data.val_path, self.settings.column, self.tokenizer), split)
+        if split != "train" and (split != "val" or data.val_path):
+            path = str(split_source(self.config, split))
+            return self._windows(text.load_tokens(path, self.settings.column, self.tokenizer), split)
         if data.streaming and split == "train":
             return self.stream
         if data.streaming:
@@ -89,7 +91,7 @@ class LanguageModelTask(Task):
             return super().optimizers()
         others = [each for each in self.parameters() if all(each is not matrix for matrix in matrices)]
         muon = Muon(matrices, self.settings.muon_lr, weight_decay=self.settings.muon_weight_decay)
-        return [build_optimizer(self.config.optim, others), muon]
+        return [build_optimizer(self.config.optim, others, self.config.train.decay_all), muon]
 
     def before_step(self, done: float) -> None:
         self.length = self.ramp(2 * done)

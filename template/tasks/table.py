@@ -12,15 +12,15 @@ from pydantic import Field
 from ..config import Section
 from ..data.arrays import Arrays
 from ..data.cache import cached
-from ..data.sources import split_mask, split_source
+from ..data.splits import split_mask, split_source
 from ..data.spreadsheets import write_rows
-from ..run.console import say
+from ..optimizer import build_optimizer
 from ..tables import encoding
 from ..tables.columns import fit
 from ..tables.reading import Table
 from ..task import Mean, Task
-from ..training.optimizers import build_optimizer
 from ..utils import UserError
+from ..utils.console import say
 
 
 class TableTask(Task):
@@ -63,7 +63,11 @@ class TableTask(Task):
         """A small table needs a strong decay not to be learnt by heart, and a large one needs next to none."""
         decay = {"weight_decay": self.settings.prior / self.assets["rows"]}
         is_adamw = self.config.optim["_target_"].endswith("AdamW")
-        return [build_optimizer((decay if is_adamw else {}) | self.config.optim, self.parameters())]
+        return [
+            build_optimizer(
+                (decay if is_adamw else {}) | self.config.optim, self.parameters(), self.config.train.decay_all
+            )
+        ]
 
     def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, Mean]:
         output, target = self._outputs(batch), batch["target"]

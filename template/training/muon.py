@@ -21,6 +21,8 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for matrix in group["params"]:
+                if matrix.grad is None:
+                    continue
                 state = self.state[matrix]
                 if not state:
                     state["average"] = torch.zeros_like(matrix)

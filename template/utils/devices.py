@@ -33,6 +33,7 @@ def init_distributed(timeout: float = DEFAULT_TIMEOUT, cpu: bool = False, **kwar
     env = os.environ
     local_rank, rank, world_size = world_info_from_env()
     cpu = cpu or cpu_was_asked_for()
+    _require_same_state(cpu, kwargs.get("mixed_precision"))
     if world_size == 1:
         # For several processes, Accelerate's one-process launcher sets a port and then starts one all the same.
         if "ACCELERATE_USE_CPU" in env and "MASTER_PORT" in env.keys() - psutil.Process(os.getppid()).environ().keys():
@@ -60,3 +61,16 @@ def init_distributed(timeout: float = DEFAULT_TIMEOUT, cpu: bool = False, **kwar
     if accelerator.num_processes != world_size:
         raise UserError(f"{world_size} processes were launched, but the group has {accelerator.num_processes}")
     return accelerator
+
+
+def _require_same_state(cpu: bool, precision: str | None) -> None:
+    from accelerate.state import AcceleratorState, is_initialized
+
+    if not is_initialized():
+        return
+    state, advice = AcceleratorState(), "Accelerate fixes that for a process's life, so start a new process"
+    if precision not in (None, state.mixed_precision):
+        first, now = (str(each).replace("no", "fp32") for each in (state.mixed_precision, precision))
+        raise UserError(f"train.precision is {now}, but this process has already used {first}. {advice}")
+    if cpu and state.device.type != "cpu":
+        raise UserError(f"the CPU was asked for, but this process has already used {state.device}. {advice}")

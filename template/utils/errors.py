@@ -14,9 +14,9 @@ class RunError(RuntimeError):
 
 def did_you_mean(wrong: str, known: Iterable[str]) -> str:
     """The end of a message, naming the known dotted key that is nearest to a wrong one."""
-    known = sorted(known)
+    known = list(known)
     leaf = wrong.rpartition(".")[2]
     initials = "".join(word[:1] for word in leaf.split("_"))
     misplaced = [key for key in known if key.rpartition(".")[2] in (leaf, initials)]
-    nearest = difflib.get_close_matches(wrong, misplaced or known, n=1, cutoff=0)
+    nearest = difflib.get_close_matches(wrong, misplaced[: 1 if wrong == leaf else None] or known, n=1, cutoff=0)
     return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -1,10 +1,13 @@
 """Files that are whole or absent, and text in the encodings that people use."""
 
 import codecs
+import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 def sync(path: Path) -> None:
@@ -32,6 +35,17 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def strict_json(value: Any, **options: Any) -> str:
+    """JSON in which a number that is not finite is null."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(each) for key, each in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), **options)
 
 
 def detect_encoding(path: Path) -> str:

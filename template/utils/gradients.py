@@ -3,21 +3,35 @@
 import math
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from sortedcontainers import SortedList
-from torch import Tensor, nn
+from torch import Tensor
 
 from .shards import is_sharded, local_part
 
 MIN_HISTORY = 10
 
 
+class HasParameters(Protocol):
+    def parameters(self) -> Iterable[Tensor]: ...
+
+
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [local_part(gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
+    """The numbers of the gradients that this process holds, as dense tensors to read or scale in place."""
+    found = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            found.append(parameter.grad.values())
+        else:
+            found.append(local_part(gradient))
+    return found
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
@@ -26,7 +40,7 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
 
 
-def get_grad_norm(model: nn.Module) -> Tensor:
+def get_grad_norm(model: HasParameters) -> Tensor:
     """The L2 norm of all gradients together, over all processes if the model is sharded."""
     parameters = list(model.parameters())
     norm = total_norm(local_gradients(parameters))
@@ -39,9 +53,12 @@ def get_grad_norm(model: nn.Module) -> Tensor:
 class GradClipper:
     """Clips to `max_norm`, or not at all if that is None."""
 
-    def __init__(self, model: nn.Module, max_norm: float | None) -> None:
+    def __init__(self, model: HasParameters, max_norm: float | None) -> None:
         self.model, self.max_norm = model, max_norm
-        self.parameters = list(model.parameters())
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return list(self.model.parameters())
 
     def clip_gradients(self, norm: float | None = None) -> float | None:
         """Returns the threshold, or None if there is none. Pass `norm` if you have it, to save computing it."""
@@ -64,7 +81,7 @@ class GradClipper:
 class AutoGradClipper(GradClipper):
     """AutoClip (Seetharaman et al., 2020): clips to a percentile of the norms so far, this step's included."""
 
-    def __init__(self, model: nn.Module, clip_percentile: float = 10, history_length: int = 1_000_000) -> None:
+    def __init__(self, model: HasParameters, clip_percentile: float = 10, history_length: int = 1_000_000) -> None:
         if not 0 <= clip_percentile <= 100 or history_length < 1:
             raise ValueError("clip_percentile must be from 0 to 100, and history_length at least 1")
         super().__init__(model, None)
@@ -73,10 +90,11 @@ class AutoGradClipper(GradClipper):
         self._sorted = SortedList()
 
     def _threshold(self, norm: float) -> float | None:
-        if len(self.history) == self.history.maxlen:
-            self._sorted.remove(self.history[0])
-        self.history.append(norm)
-        self._sorted.add(norm)
+        if norm > 0:  # steps without a gradient would pull the threshold to 0, which erases that of the others
+            if len(self.history) == self.history.maxlen:
+                self._sorted.remove(self.history[0])
+            self.history.append(norm)
+            self._sorted.add(norm)
         count = len(self.history)
         if count < min(MIN_HISTORY, self.history.maxlen or 0):
             return None
@@ -91,5 +109,5 @@ class AutoGradClipper(GradClipper):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history.clear()
-        self.history.extend(state["history"].tolist() if state else [])
+        self.history.extend(filter(None, state["history"].tolist()) if state else [])
         self._sorted = SortedList(self.history)

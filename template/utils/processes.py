@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+T = TypeVar("T")
 # Innermost first: torchrun and mpirun are often started inside a SLURM job.
 LAUNCHERS = [
     ("LOCAL_RANK", "RANK", "WORLD_SIZE"),
@@ -45,7 +47,7 @@ def is_main_process(local: bool = False) -> bool:
     return not is_distributed() or (world_info_from_env()[0] if local else get_rank()) == 0
 
 
-def _to_host(values: Sequence[Tensor | float]) -> list[float]:
+def to_host(values: Sequence[Tensor | float]) -> list[float]:
     """Numbers and 0-d tensors as numbers, in one read from the device."""
     tensors = [value.detach() for value in values if isinstance(value, Tensor)]
     if len(devices := {tensor.device for tensor in tensors}) > 1:
@@ -58,12 +60,25 @@ def _to_host(values: Sequence[Tensor | float]) -> list[float]:
 def sum_over_processes(values: Sequence[Tensor | float]) -> list[float]:
     """Each value summed over all processes, in one collective and one read from the device."""
     if not is_distributed():
-        return _to_host(values)
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
-    vector = torch.tensor([0 if isinstance(value, Tensor) else value for value in values], dtype=torch.float64)
+        return to_host(values)
+    vector = as_vector(values, torch.float64, "cuda" if dist.get_backend() == "nccl" else "cpu")
+    dist.all_reduce(vector)
+    return vector.tolist()
+
+
+def as_vector(values: Sequence[Tensor | float], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Numbers and 0-d tensors in one tensor, without a read from the device."""
+    vector = torch.tensor([0 if isinstance(value, Tensor) else value for value in values], dtype=dtype)
     vector = vector.to(device, non_blocking=True)
     for index, value in enumerate(values):
         if isinstance(value, Tensor):
             vector[index] = value.detach()
-    dist.all_reduce(vector)
-    return vector.tolist()
+    return vector
+
+
+def from_each_process(value: T) -> list[T]:
+    """Every process's value, by rank. Too slow for each step."""
+    values = [value] * get_world_size()
+    if is_distributed():
+        dist.all_gather_object(values, value)
+    return values

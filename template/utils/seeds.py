@@ -3,6 +3,8 @@
 import hashlib
 import os
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -34,3 +36,16 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def keeping_generators(device: torch.device | None = None) -> Iterator[None]:
+    """Whatever the block seeds or draws, the caller's random numbers go on as they would have."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    devices = [device] if device is not None and device.type != "cpu" else []
+    try:
+        with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

@@ -1,24 +1,36 @@
-"""Networks that trail another network."""
+"""Networks, and weights, that trail another network."""
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .shards import local_part
-from .weights import unwrap
+from .shards import local_part, shard_like
+from .weights import keeping, named_tensors, plain_name, unwrap
 
+Decay = Literal["constant", "warmup", "cosine"]
 # Where a tensor lives rather than the tensor itself, which `.to()` and FSDP replace.
 Slot = tuple[dict[str, Any], str]
 
 
+@torch.no_grad()
 def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     """target <- (1 - tau) * target + tau * source, for parameters and buffers. Integer buffers are copied."""
-    _blend(_pair(target, source), tau)
+    for ours, theirs in _blend_weights(_pair(target, source), tau):
+        if ours.is_floating_point() and ours.layout == torch.strided:  # a mask's -inf would become NaN
+            theirs = torch.where(ours.isfinite() & theirs.isfinite(), ours.lerp(theirs.to(ours), tau), theirs)
+        ours.copy_(theirs)
+
+
+def _is_averaged(name: str, tensor: Tensor) -> bool:
+    """Weights, and a norm layer's statistics. The mean of other buffers, such as masks or unit vectors, is useless."""
+    is_weight = isinstance(tensor, nn.Parameter) or name.endswith(("running_mean", "running_var"))
+    return is_weight and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _slots(model: nn.Module) -> dict[str, Slot]:
@@ -29,7 +41,7 @@ def _slots(model: nn.Module) -> dict[str, Slot]:
         module = model.get_submodule(owner)
         if name not in module._non_persistent_buffers_set:
             holder: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
-            slots[path.replace("_orig_mod.", "")] = (holder, name)
+            slots[plain_name(path)] = (holder, name)
     return slots
 
 
@@ -41,17 +53,22 @@ def _pair(target: nn.Module, source: nn.Module) -> list[tuple[Slot, Slot]]:
     return [(slot, theirs[path]) for path, slot in ours.items()]
 
 
-@torch.no_grad()
-def _blend(pairs: list[tuple[Slot, Slot]], tau: float) -> None:
-    targets, sources = [], []
+def _blend_weights(pairs: list[tuple[Slot, Slot]], tau: float) -> list[tuple[Tensor, Tensor]]:
+    """Returns the other pairs of tensors."""
+    weights: list[tuple[Tensor, Tensor]] = []
+    others: list[tuple[Tensor, Tensor]] = []
     for (ours, name), (theirs, their_name) in pairs:
-        target, source = local_part(ours[name]), local_part(theirs[their_name])
-        if target.is_floating_point() or target.is_complex():
-            targets.append(target)
-            sources.append(source if source.dtype == target.dtype else source.to(target.dtype))
-        else:
-            target.copy_(source)
-    if targets:
+        (weights if _is_averaged(name, ours[name]) else others).append((ours[name], theirs[their_name]))
+    _blend(weights, tau)
+    return others
+
+
+def _blend(pairs: list[tuple[Tensor, Tensor]], tau: float) -> None:
+    if pairs:
+        targets = [local_part(target) for target, _ in pairs]
+        sources = [
+            local_part(source if source.dtype == target.dtype else source.to(target)) for target, source in pairs
+        ]
         torch._foreach_lerp_(targets, sources, tau)
 
 
@@ -59,26 +76,11 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-class EMA(nn.Module):
-    """A frozen average of `model`, in `.module`. Call `update` once after each optimizer step.
-
-    The decay is `constant`; or has a `warmup` that keeps it below (1 + k) / (10 + k) at update k; or rises to 1 on a
-    `cosine` (Grill et al., 2020), over `steps` updates or by the fraction done that you pass to `update`.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        decay: float,
-        schedule: Literal["constant", "warmup", "cosine"] = "constant",
-        steps: int | None = None,
-    ) -> None:
-        super().__init__()
+class _Decaying:
+    def _set_decay(self, decay: float, schedule: Decay, steps: int | None) -> None:
         if not 0 <= decay <= 1 or schedule not in ("constant", "warmup", "cosine"):
             raise ValueError("decay must be from 0 to 1, and schedule one of constant, warmup and cosine")
         self.decay, self.schedule, self.steps, self.updates = decay, schedule, steps, 0
-        self.module = copy.deepcopy(unwrap(model))._apply(_at_least_float32).requires_grad_(False).eval()
-        self._pairs = _pair(self.module, model)
 
     def current_decay(self, done: float | None = None) -> float:
         if self.schedule == "constant":
@@ -91,9 +93,25 @@ class EMA(nn.Module):
             done = self.updates / self.steps
         return 1 - (1 - self.decay) * (1 + math.cos(math.pi * min(done, 1))) / 2
 
+
+class EMA(_Decaying, nn.Module):
+    """A frozen average of `model`, in `.module`. Call `update` once after each optimizer step.
+
+    The decay is `constant`; or has a `warmup` that keeps it below (1 + k) / (10 + k) at update k; or rises to 1 on a
+    `cosine` (Grill et al., 2020), over `steps` updates or by the fraction done that you pass to `update`.
+    """
+
+    def __init__(self, model: nn.Module, decay: float, schedule: Decay = "constant", steps: int | None = None) -> None:
+        super().__init__()
+        self._set_decay(decay, schedule, steps)
+        self.module = copy.deepcopy(unwrap(model))._apply(_at_least_float32).requires_grad_(False).eval()
+        self._pairs = _pair(self.module, model)
+
+    @torch.no_grad()
     def update(self, done: float | None = None) -> None:
-        _blend(self._pairs, 1 - self.current_decay(done))
-        vars(self)["updates"] += 1  # nn.Module's own setattr is slow
+        for ours, theirs in _blend_weights(self._pairs, 1 - self.current_decay(done)):
+            local_part(ours).copy_(local_part(theirs))
+        self.updates += 1
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, _at_least_float32, (args, kwargs))
@@ -107,6 +125,54 @@ class EMA(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.updates = int(state)
+
+
+class WeightEMA(_Decaying):
+    """`EMA` without a second module: inside `with ema.applied():` the model itself has the averaged weights."""
+
+    def __init__(self, model: nn.Module, decay: float, schedule: Decay = "constant", steps: int | None = None) -> None:
+        self._set_decay(decay, schedule, steps)
+        self.model = unwrap(model)
+        self._averages: dict[str, Tensor] = {}
+        self._pairs()
+
+    def _pairs(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """The model as it is now. A weight that is new begins its own average."""
+        pairs = {}
+        for name, tensor in named_tensors(self.model).items():
+            if _is_averaged(name, tensor):
+                average = self._averages.get(name)
+                if average is None or average.shape != tensor.shape:
+                    average = self._averages[name] = _at_least_float32(tensor.detach().clone())
+                pairs[name] = average, tensor
+        return pairs
+
+    @torch.no_grad()
+    def update(self, done: float | None = None) -> None:
+        _blend(list(self._pairs().values()), 1 - self.current_decay(done))
+        self.updates += 1
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Enter it outside autocast, which keeps casts of the weights that it has seen."""
+        with keeping(self.model, named_tensors(self.model).items()):
+            for average, tensor in self._pairs().values():
+                apply_average(local_part(average), local_part(tensor.detach()))
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """Under the keys that `EMA` has."""
+        averages = {f"module.{plain_name(name)}": average for name, (average, _) in self._pairs().items()}
+        return averages | {"_extra_state": torch.tensor(self.updates)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = int(state["_extra_state"])
+        for name, (average, _) in self._pairs().items():
+            average.copy_(shard_like(state[f"module.{plain_name(name)}"], average))
+
+
+def apply_average(average: Tensor, weight: Tensor) -> None:
+    weight.copy_(torch.where(average.isnan(), weight, average))  # the average of a constant -inf is NaN
 
 
 class FreezeParameters:

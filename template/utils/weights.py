@@ -1,18 +1,24 @@
 """Weights as safetensors, under plain keys, whatever wraps or shards the model."""
 
+import json
 import os
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .errors import UserError
 from .files import replacing
+from .packing import pack, unpack
 from .processes import is_main_process
-from .shards import shard_like, whole
+from .shards import local_part, shard_like, whole
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -22,52 +28,120 @@ def unwrap(model: nn.Module) -> nn.Module:
     return unwrap(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
 
 
-def plain_state(model: nn.Module) -> dict[str, Tensor]:
-    return {key.replace("_orig_mod.", ""): value for key, value in unwrap(model).state_dict().items()}
+def plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in unwrap(model).state_dict().items()}
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers. A tied one is there once."""
+    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 def host_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
+def copies_on_main(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole copies on the main process, and nothing on the others. Every process must call this."""
+    gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
+    return {name: host_copy(tensor) for name, tensor in gathered if is_main_process()}
+
+
 def save_model(model: nn.Module, path: str | Path) -> None:
     """The main process writes, and for a sharded model all must call this. A tied weight is under each name."""
-    gathered = ((key, whole(value)) for key, value in plain_state(model).items())
-    tensors = {key: host_copy(value) for key, value in gathered if is_main_process()}
+    packed, tensors = pack(plain_state(model))
+    others = {key: value for key, value in packed.items() if value != {"$tensor": key}}  # extra state, sparse tensors
+    tensors = copies_on_main(tensors)
     if is_main_process():
         path = Path(path).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:
-            write_tensors(tensors, partial)
+            write_tensors(tensors, partial, {"state": json.dumps(packed)} if others else None)
 
 
-def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(tensors, path)
+        save_file(tensors, path, metadata)
     except SafetensorError as error:
         code = re.search(r"os error (\d+)", str(error))
         raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) if code else error from None
     path.chmod(mode)  # safetensors makes it private
 
 
+def read_weights(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            if packed := (file.metadata() or {}).get("state"):
+                return unpack(json.loads(packed), file.get_tensor)
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot load {path}: {error}") from None
+
+
 def load_model(model: nn.Module, path: str | Path, device: torch.device | str | None = None) -> nn.Module:
     """Loads the file into `model`, moves that to `device` if one is given, and returns it."""
+    weights = read_weights(Path(path).expanduser())
     try:
-        load_weights(model, load_file(Path(path).expanduser()))
-    except (OSError, SafetensorError, UserError) as error:
+        load_weights(model, weights)
+    except UserError as error:
         raise UserError(f"cannot load {path}: {error}") from None
     return model.to(device) if device is not None else model
 
 
-def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+def load_weights(model: nn.Module, weights: dict[str, Any], strict: bool = True) -> None:
+    """Buffers take the saved shape. Without `strict`, whatever does not fit is left out."""
     model = unwrap(model)
-    current = model.state_dict(keep_vars=True)
-    keys = {key.replace("_orig_mod.", ""): key for key in current}
-    filled = {id(current[keys[name]]) for name in weights if name in keys}  # one name of a tied weight is enough
-    wrong = [name for name, key in keys.items() if id(current[key]) not in filled]
-    wrong += [name for name, value in weights.items() if name not in keys or value.shape != current[keys[name]].shape]
-    if wrong:
+    tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    keys = {plain_name(key): key for key in model.state_dict()}
+    fitting, wrong = {}, []
+    for name, value in weights.items():
+        key = keys.get(name, name)
+        now = tensors.get(key)
+        if isinstance(now, nn.Parameter) and not is_lazy(now) and now.shape != value.shape:
+            wrong.append(name)
+            continue
+        if isinstance(value, Tensor) and not isinstance(now, nn.Parameter):
+            _make_room(model, key, value)
+        fitting[key] = shard_like(value, now) if isinstance(now, nn.Parameter) and not is_lazy(now) else value
+    missing, unexpected = model.load_state_dict(fitting, strict=False)
+    filled = {id(tensors[key]) for key in fitting if key in tensors}  # one name of a tied weight is enough
+    wrong = list(dict.fromkeys([*wrong, *unexpected, *(key for key in missing if id(tensors.get(key)) not in filled)]))
+    if wrong and strict:
         raise UserError(f"the weights do not fit this model: {len(wrong)} differ, such as {', '.join(wrong[:3])}")
-    model.load_state_dict({keys[n]: shard_like(value, current[keys[n]]) for n, value in weights.items()}, strict=False)
+
+
+def _make_room(model: nn.Module, name: str, value: Tensor) -> None:
+    """A buffer may have grown since the model was built, or have been None."""
+    with suppress(AttributeError):  # it is no buffer
+        now: Any = model.get_buffer(name)
+        if now is None or (not is_lazy(now) and now.shape != value.shape):
+            owner, _, attribute = name.rpartition(".")
+            device = next(iter(named_tensors(model).values()), value).device
+            setattr(model.get_submodule(owner), attribute, value.to(device, copy=True))
+
+
+@torch.no_grad()
+def put_back(model: nn.Module, values: dict[str, Tensor]) -> None:
+    """Gives parameters and buffers values that were taken from this process's parts of them."""
+    tensors = named_tensors(model)
+    for name, value in values.items():
+        if name not in tensors or local_part(tensors[name]).shape != value.shape:
+            _make_room(model, name, value)
+        else:
+            local_part(tensors[name]).copy_(value)
+
+
+@contextmanager
+def keeping(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
+    """Gives these tensors of the model their exact bits back after the block. The copy waits in host memory."""
+    copies = {name: local_part(each.detach()).to("cpu", copy=True) for name, each in tensors if not is_lazy(each)}
+    try:
+        yield
+    finally:
+        put_back(model, copies)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from template.config import load_config
-from template.data.batches import Batches
 from template.task import build_task
+from template.training.loaders import training_loader
 
 from ..launching import TOY, assert_close, curve, outcome, script, summary, train
 from ..toy import Net, examples
@@ -121,9 +121,10 @@ def test_processes_do_not_race_on_an_empty_cache(run, tmp_path):
 
 
 def test_a_late_batch_is_reached_without_fetching_the_earlier_ones():
-    batches = Batches(build_task(load_config(["tests/toy.yaml"])), "train")
-    fetched, batches.task.collate = [], lambda rows: fetched.extend(rows)
-    next(batches.load(torch.device("cpu"), examples=50 * 1_000_000))
+    task, fetched, cpu = build_task(config := load_config(["tests/toy.yaml"])), [], torch.device("cpu")
+    loader, _ = training_loader(task, task.dataset("train"), config.train, config.data, config.seed, cpu)
+    loader.collate = fetched.extend
+    next(loader.load(cpu, examples=50 * 1_000_000))
     assert len(fetched) == 50
 
 

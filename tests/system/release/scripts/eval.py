@@ -5,15 +5,16 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from template.config.command_line import Parser
-from template.data.sources import data_fingerprints
 from template.run.console import say, warn
 from template.run.failures import run_script
-from template.run.files import read_run, strict_json
 from template.run.wandb_log import WandbLog
-from template.run.weights import WEIGHTS, load_task
 from template.training.evaluation import Evaluation
 from template.training.hardware import set_up
+
+from template.config.command_line import Parser
+from template.data.sources import data_fingerprints
+from template.run.files import read_run, strict_json
+from template.run.weights import WEIGHTS, load_task
 from template.utils.rendezvous import from_main, main_first
 
 

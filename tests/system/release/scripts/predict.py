@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import torch
-
-from template.config.command_line import Parser
 from template.run.console import say
 from template.run.failures import run_script
-from template.run.weights import WEIGHTS, load_task
 from template.training.hardware import set_up
+
+from template.config.command_line import Parser
+from template.run.weights import WEIGHTS, load_task
 from template.utils import UserError, world_info_from_env
 from template.utils.files import replacing
 

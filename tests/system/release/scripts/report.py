@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from template.config.command_line import Parser
 from template.run.console import say
 from template.run.failures import run_script
+
+from template.config.command_line import Parser
 from template.study.comparison import Comparison, as_text
 from template.study.records import find_runs
 from template.utils import UserError

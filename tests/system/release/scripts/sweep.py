@@ -3,9 +3,10 @@
 The same command skips the runs that are finished and continues the rest.
 """
 
-from template.config.command_line import Parser
 from template.run.console import say
 from template.run.failures import run_script
+
+from template.config.command_line import Parser
 from template.study.grid import plan
 from template.study.launching import run_here, submit_array
 

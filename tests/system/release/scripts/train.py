@@ -6,24 +6,25 @@ The same command continues the run in run.dir, on any number of processes.
 from pathlib import Path
 from typing import Any
 
-from template.config import Config, parse_command_line
 from template.data.batches import Batches
 from template.run.announcements import announce_end, announce_start, describe_layout
-from template.run.checkpoints import Checkpoints, restore
 from template.run.failures import run_script
-from template.run.folder import RunFolder
-from template.run.profiling import profiled
-from template.run.provenance import record_launch
 from template.run.stopping import Stop
 from template.run.tracking import Tracker
-from template.run.weights import load_run_weights, save_weights
-from template.task import build_task
 from template.training.evaluation import Evaluation
 from template.training.gradients import Gradients
 from template.training.hardware import distribute, set_up
 from template.training.optimizers import Optimizers
 from template.training.overfit import overfit
 from template.training.progress import Best, Progress
+
+from template.config import Config, parse_command_line
+from template.run.checkpoints import Checkpoints, restore
+from template.run.folder import RunFolder
+from template.run.profiling import profiled
+from template.run.provenance import record_launch
+from template.run.weights import load_run_weights, save_weights
+from template.task import build_task
 from template.utils import EMA, AutoGradClipper, GlobalTimer, GradClipper, UserError, exclude_from_timer
 from template.utils.rendezvous import main_first
 

@@ -9,16 +9,15 @@ from accelerate import Accelerator
 from torch import nn
 
 from ..config import Config
-from ..data.batches import Batch
-from ..run.console import warn
+from ..data.loader import Batch
 from ..task import Task
-from ..utils import RunError
+from ..training.guard import Guard
+from ..training.layout import is_fsdp
+from ..training.replicas import Buffers, take_from_main
+from ..utils import warn
 from ..utils.gradients import local_gradients, total_norm
 from ..utils.processes import sum_over_processes
 from ..utils.seeds import derive_seed, reseed
-from .hardware import is_fsdp, saved_buffers, share_buffers
-
-FIRST_SCALE, GROWTH_INTERVAL = 65536.0, 2000  # as in torch's GradScaler
 
 
 class Outcome(NamedTuple):
@@ -31,23 +30,28 @@ class Outcome(NamedTuple):
     seconds: float  # the main process's clock
 
 
-class Gradients:
+class Gradients(Guard):
     def __init__(self, model: nn.Module, task: Task, accelerator: Accelerator, config: Config) -> None:
         self.model, self.task, self.accelerator, self.config = model, task, accelerator, config
         self.parameters = [parameter for parameter in task.parameters() if parameter.requires_grad]
-        self.sharded, self.has_buffers = is_fsdp(task), bool(saved_buffers(task))
-        self.rank, self.world_size = accelerator.process_index, accelerator.num_processes
-        self.device, self.fp16 = accelerator.device, accelerator.mixed_precision == "fp16"
-        self.loss_scale = FIRST_SCALE if self.fp16 else 1.0
-        self.good_steps = self.bad_steps = 0  # in a row
+        self.frozen = [parameter for parameter in task.parameters() if not parameter.requires_grad]
+        self.sharded, self.buffers = is_fsdp(task), Buffers(task)
+        self.rank, self.world_size, self.device = (
+            accelerator.process_index,
+            accelerator.num_processes,
+            accelerator.device,
+        )
+        self.has_warned = False
+        super().__init__(accelerator.mixed_precision == "fp16", config.train.max_bad_steps)
 
     def compute(self, batch: Batch, step: int, stop: bool, seconds: float) -> Outcome:
         """Leaves the gradient in the parameters. The step's one collective also carries `stop` and the clock."""
-        buffers = saved_buffers(self.task) if self.has_buffers else []
+        buffers = self.buffers.current()
         if self.sharded:
-            share_buffers(buffers)  # DDP does this itself
-        before = [buffer.clone() for buffer in buffers]
+            take_from_main(list(buffers.values()))  # DDP does this itself
+        self.buffers.before = {name: buffer.clone() for name, buffer in buffers.items()}
         values = self._backward(batch, step)
+        self._keep_frozen()
 
         gradients = local_gradients(self.parameters)
         norm = total_norm(gradients)
@@ -61,11 +65,10 @@ class Gradients:
         grad_norm = (math.sqrt(norm_sum) if self.sharded else norm_sum) * factor
         finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if not finite:
-            for buffer, value in zip(saved_buffers(self.task), before, strict=True):
-                buffer.copy_(value)
+            self.buffers.roll_back()
         elif factor != 1 and gradients:
             torch._foreach_mul_(gradients, factor)
-        self._keep_score(finite, math.isfinite(loss), step)
+        self.keep_score(finite, math.isfinite(loss), step)
         return Outcome(sums, grad_norm, finite and count > 0, stops > 0, seconds)
 
     def _backward(self, batch: Batch, step: int) -> dict[str, Any]:
@@ -84,29 +87,10 @@ class Gradients:
                 sums[name] = (sums[name][0] + total, sums[name][1] + count) if name in sums else (total, count)
         return sums
 
-    def _keep_score(self, finite: bool, loss_is_finite: bool, step: int) -> None:
-        if finite:
-            self.good_steps, self.bad_steps = self.good_steps + 1, 0
-            if self.fp16 and self.good_steps % GROWTH_INTERVAL == 0:
-                self.loss_scale *= 2
-            return
-        self.good_steps = 0
-        if self.fp16 and loss_is_finite and self.loss_scale > 2**-10:  # a routine overflow
-            self.loss_scale /= 2
-            return
-        self.bad_steps += 1
-        what = "gradient" if loss_is_finite else "loss"
-        if self.bad_steps >= self.config.train.max_bad_steps:
-            raise RunError(
-                f"the {what} was not finite for {self.bad_steps} steps in a row, up to step {step + 1}. Checkpoints "
-                "from before are intact. Try a lower optim.lr, or look for the cause with train.overfit=true."
-            )
-        warn(f"step {step + 1}: the {what} is not finite, so the update is skipped")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"loss_scale": self.loss_scale, "good_steps": self.good_steps, "bad_steps": self.bad_steps}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.good_steps, self.bad_steps = state["good_steps"], state["bad_steps"]
-        if self.fp16:
-            self.loss_scale = state["loss_scale"]
+    def _keep_frozen(self) -> None:
+        """DDP would not sum the gradient of a parameter that was frozen when it was built."""
+        for parameter in self.frozen:
+            if parameter.grad is not None and not self.has_warned:
+                self.has_warned = True
+                warn("this train.py is that of release 0.1, which never trains what was frozen at first: use today's")
+            parameter.grad = None

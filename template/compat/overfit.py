@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..data.batches import Batches
-from ..run.console import say
 from ..task import Task
-from ..utils import RunError, cosine_lr, get_grad_norm
+from ..utils import RunError, cosine_lr, get_grad_norm, say
+from .batches import Batches
 from .optimizers import Optimizers
 
 STEPS = 200

@@ -9,23 +9,35 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from ..utils import RunError, UserError, rendezvous, world_info_from_env
+from . import rendezvous, stopping
+from .errors import RunError, UserError
+from .processes import is_distributed, is_main_process, world_info_from_env
 
 PATIENCE = 5.0  # seconds to spend on telling the other processes
 LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|NCCL|Timed out waiting")
-clean_ups: list[Callable[[str], Any]] = []  # each gets the cause
+
+
+class Failure(NamedTuple):
+    status: int
+    cause: str
+    traceback: str = ""  # only of a fault that the cause does not explain
+
+
+clean_ups: list[Callable[[Failure], Any]] = []
 _failing = threading.Lock()
 
 
-def run_script(main: Callable[[], None]) -> None:
+def run_script(main: Callable[[], Any]) -> None:
+    """Runs `main` as the whole of this process's work."""
     gc.set_threshold(50_000)  # the default of 700 slows the imports that are still to come
+    stopping.own_the_process()
     finished = threading.Event()
     watchdog = threading.Thread(target=_watch, args=[finished], daemon=True)
     if world_info_from_env()[2] > 1:
@@ -35,7 +47,7 @@ def run_script(main: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:
-        _fail(*explain(error), can_meet=not isinstance(error, ConnectionError))
+        _fail(diagnose(error), can_meet=not isinstance(error, ConnectionError))
     finished.set()
     if rendezvous.has_met():
         watchdog.join(PATIENCE)
@@ -43,26 +55,40 @@ def run_script(main: Callable[[], None]) -> None:
         dist.destroy_process_group()
 
 
-def explain(error: Exception) -> tuple[int, str]:
-    """The exit status and the message."""
+@contextmanager
+def on_failure(clean_up: Callable[[Failure], Any]) -> Iterator[None]:
+    """Calls `clean_up` if the block raises, or if another process fails meanwhile."""
+    clean_ups.append(clean_up)
+    try:
+        yield
+    except BaseException as error:
+        if is_distributed() and stopping.owns_the_process():
+            raise  # `run_script` calls it, once the processes agree on which of them failed first
+        clean_ups.remove(clean_up)
+        if is_main_process():
+            with suppress(Exception):
+                clean_up(diagnose(error))
+        raise
+    clean_ups.remove(clean_up)
+
+
+def diagnose(error: BaseException) -> Failure:
     _, rank, world_size = world_info_from_env()
     first_line = str(error).partition("\n")[0]
     if isinstance(error, UserError | RunError | ConnectionError):
-        return 2 if isinstance(error, UserError) else 1, f"error: {error}"
+        return Failure(2 if isinstance(error, UserError) else 1, str(error))
+    # torch gives these two faults no type of their own on a CPU.
     if isinstance(error, torch.OutOfMemoryError) or re.search("can't allocate memory|out of memory", first_line):
-        return (
-            1,
-            f"error: out of memory. Lower train.micro_batch_size, which leaves the result as it is. ({first_line})",
-        )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return 1, f"error: {error}. Make room, and run the same command to continue."
+        advice = "Lower train.micro_batch_size, which leaves the result as it is."
+        return Failure(1, f"out of memory. {advice} ({first_line})")
     if world_size > 1 and (isinstance(error, dist.DistError) or LOST_PEER.search(first_line)):
-        return 1, (
-            f"error: rank {rank} lost contact with another process, which died, hangs or cannot be reached. Check "
-            f"the other machines' logs and the network; distributed.timeout sets the wait. ({first_line[:200]})"
-        )
-    where = f" on rank {rank}" if world_size > 1 else ""
-    return 1, f"{''.join(traceback.format_exception(error))}error{where}: {type(error).__name__}: {first_line}"
+        lost = f"rank {rank} lost contact with another process, which died, hangs or cannot be reached."
+        advice = "Check the other machines' logs and the network; distributed.timeout sets the wait."
+        return Failure(1, f"{lost} {advice} ({first_line[:200]})")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Failure(1, f"{error}. Make room, and run the same command to continue.")
+    where = f"on rank {rank}: " if world_size > 1 else ""
+    return Failure(1, f"{where}{type(error).__name__}: {first_line}", "".join(traceback.format_exception(error)))
 
 
 def _watch(finished: threading.Event) -> None:
@@ -70,13 +96,13 @@ def _watch(finished: threading.Event) -> None:
     with suppress(dist.DistError):
         while not finished.wait(0.5):
             if rendezvous.has_failure():
-                _fail(1, "error: another process failed", can_meet=True)
+                _fail(Failure(1, "another process failed"), can_meet=True)
 
 
-def _fail(status: int, message: str, can_meet: bool) -> NoReturn:
+def _fail(own: Failure, can_meet: bool) -> NoReturn:
     _failing.acquire()
     _, rank, world_size = world_info_from_env()
-    first = [rank, status, message]
+    first: list[Any] = [rank, *own]
 
     def agree() -> None:
         with suppress(RunError):
@@ -85,19 +111,22 @@ def _fail(status: int, message: str, can_meet: bool) -> NoReturn:
 
     if together := world_size > 1 and can_meet:
         _at_most(PATIENCE if rendezvous.has_met() else PATIENCE * 7, agree)
-    if first[0] == rank:
+    culprit, failure = first[0], Failure(*first[1:])
+    if rank == culprit:
         with suppress(OSError):
-            print("\n" * sys.stdout.isatty() + message, file=sys.stderr, flush=True)
-    if rank in (0, first[0]):
-        for clean_up in clean_ups:
+            print(
+                "\n" * sys.stdout.isatty() + f"{failure.traceback}error: {failure.cause}", file=sys.stderr, flush=True
+            )
+    if rank in (0, culprit):
+        for clean_up in list(clean_ups):
             with suppress(Exception):
-                clean_up(str(first[2]).rpartition("\nerror")[2].removeprefix("error").lstrip(": "))
+                clean_up(failure)
     if together:
         _meet("reported", wait=True)  # a launcher kills the others when the first one exits
         _meet("left", wait=rank == 0)
     with suppress(OSError):
         sys.stdout.flush()
-    os._exit(int(first[1]))  # type: ignore[call-overload]  # an orderly exit would wait for the process group
+    os._exit(failure.status)  # an orderly exit would wait for the process group
 
 
 def _meet(place: str, wait: bool) -> None:

@@ -1,0 +1,28 @@
+"""All that the scripts need beside `task` and `utils`. These names stay; what is behind them may change."""
+
+from .config import Config, load_config, parse_command_line
+from .run.opening import open_run
+from .run.using import evaluate_run, predict_run
+from .run.weights import load_task
+from .study.commands import compare_runs, run_sweep
+from .training.accumulation import Accumulator
+from .training.layout import build_accelerator, prepare_model
+from .training.phases import build_optimizers
+from .training.rates import build_schedule
+
+__all__ = [
+    "Accumulator",
+    "Config",
+    "build_accelerator",
+    "build_optimizers",
+    "build_schedule",
+    "compare_runs",
+    "evaluate_run",
+    "load_config",
+    "load_task",
+    "open_run",
+    "parse_command_line",
+    "predict_run",
+    "prepare_model",
+    "run_sweep",
+]

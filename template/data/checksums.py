@@ -1,0 +1,23 @@
+"""Tells whether examples are the same."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def checksum(value: Any, so_far: int = 0) -> int:
+    """Of the tensors, arrays, pictures, numbers and text in a value. Other objects do not count."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            so_far = checksum(item, so_far)
+        return so_far
+    if isinstance(value, torch.Tensor):
+        value = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if isinstance(value, str | int | float):
+        return zlib.crc32(repr(value).encode(), so_far)
+    if hasattr(value, "__array_interface__") and not (array := np.asarray(value)).dtype.hasobject:
+        return zlib.crc32(array.tobytes(), so_far)
+    return so_far

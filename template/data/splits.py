@@ -1,0 +1,36 @@
+"""Which data, and which rows of it, the `data:` section gives to each split."""
+
+import numpy as np
+
+from ..config import Config
+from ..utils import UserError
+from ..utils.seeds import derive_seed
+
+
+def held_out(rows: int, config: Config) -> np.ndarray:
+    """Which rows of data.path are for validation, as a mask: none with data.val_path, or else a seeded share."""
+    mask = np.zeros(rows, bool)
+    if not config.data.val_path:
+        if rows < 2:
+            raise UserError(f"{config.data.path} has too few rows to hold some out: {rows}")
+        count = min(max(1, round(rows * config.data.val_fraction)), rows - 1)
+        mask[np.random.RandomState(derive_seed(config.seed, "hold-out")).permutation(rows)[:count]] = True
+    return mask
+
+
+def split_source(config: Config, split: str) -> str | None:
+    if split == "test" and config.data.test_path:
+        return config.data.test_path
+    if split == "test":
+        raise UserError("the split test needs data.test_path")
+    if split not in ("train", "val"):
+        raise UserError(f"this task has the splits train, val and test, but no {split}")
+    return config.data.val_path if split == "val" and config.data.val_path else config.data.path
+
+
+def split_mask(config: Config, split: str, rows: int) -> np.ndarray:
+    """Which rows of `split_source` belong to the split."""
+    if split == "test":
+        return np.ones(rows, bool)
+    mask = held_out(rows, config)
+    return mask if split == "val" and not config.data.val_path else ~mask

@@ -1,0 +1,50 @@
+"""Writes the weights that a run ends with."""
+
+from pathlib import Path
+from typing import Any
+
+from ..task import Task, build_task, overrides
+from ..training.phases import OptimizerGroup, weights_to_use
+from ..utils import WeightEMA, is_main_process, save_model
+from ..utils.rendezvous import from_main
+from ..utils.seeds import derive_seed, reseed
+from ..utils.weights import plain_name
+from .weights import load_finished
+
+
+def save_final_weights(run: Path, task: Task, optimizers: dict[str, OptimizerGroup], ema: WeightEMA | None) -> None:
+    """Every process must call this."""
+    with weights_to_use(task, optimizers):
+        save_model(task.exported, run / "model.safetensors")
+    if ema:
+        with ema.applied():
+            save_model(task.exported, run / "ema.safetensors")
+    elif is_main_process():  # of an earlier finish, before the EMA was turned off
+        (run / "ema.safetensors").unlink(missing_ok=True)
+
+
+def export_task(run: Path, task: Task, last_done: float) -> None:
+    """`export` gets a whole model, even if this one is sharded."""
+
+    def export() -> None:
+        fresh = build_task(task.config, task.assets)
+        load_finished(fresh, run, "model", task.run_info, last_done)
+        reseed(derive_seed(task.config.seed, "export"))
+        fresh.export(run)
+
+    if overrides(task, "export"):
+        from_main(export)
+
+
+class UsedWeights:
+    """For a checkpoint: the weights that evaluation saw, where an optimizer trains at another point."""
+
+    def __init__(self, task: Task, optimizers: dict[str, OptimizerGroup]) -> None:
+        self.task, self.optimizers = task, optimizers
+
+    def state_dict(self) -> dict[str, Any]:
+        with weights_to_use(self.task, self.optimizers) as differ:
+            return {plain_name(name): each.detach().clone() for name, each in self.task.named_parameters() if differ}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Training does not need them."""

@@ -1,0 +1,283 @@
+"""One launch of a run: all the bookkeeping around the step in train.py."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accelerate import Accelerator
+
+from ..config import Config
+from ..data.feed import Feed
+from ..data.loader import Batch
+from ..task import RunInfo
+from ..training.accumulation import Accumulator, Outcome
+from ..training.advice import check_decay_all
+from ..training.evaluator import Results
+from ..training.layout import is_fsdp
+from ..training.phases import OptimizerGroup
+from ..training.rates import OwnSchedulers
+from ..utils import GlobalTimer, RunError, UserError, WeightEMA, exclude_from_timer, get_param_count, is_main_process
+from ..utils.failures import Failure, on_failure
+from ..utils.packing import pack
+from ..utils.rendezvous import from_main
+from ..utils.seeds import derive_seed, reseed
+from ..utils.stopping import Stop
+from ..utils.weights import load_weights
+from . import branches, checkpoint_format
+from .checkpoints import BEST, LATEST, Checkpoints, list_checkpoints, restore, state_of_parts
+from .display import layout_of, say_header, say_summary
+from .files import read_json, write_failure, write_json
+from .finishing import UsedWeights, export_task, save_final_weights
+from .folder import RunFolder
+from .log import RunLog
+from .profiling import profiled
+from .provenance import record_launch
+from .scoring import Scoring
+from .setting_up import set_up_task
+from .statistics import Statistics
+from .trackers import require_trackers
+from .weights import replay_last_step
+
+LONG_WAIT = 5.0  # seconds of training; a fault should show before it has cost more
+
+
+class News(NamedTuple):
+    """What one process sees and all must agree on. The step's collective adds it up."""
+
+    stop: float = 0
+    save: float = 0
+    seconds: float = 0  # on the main process's clock
+    waited: float = 0  # for data, as the mean of all processes
+
+
+class Run:
+    """train.py calls the methods in this order: `begin`; `batches`, and for each `news` to `save`; `finish`."""
+
+    def __init__(self, config: Config, accelerator: Accelerator, on_exit: ExitStack) -> None:
+        self.config, self.accelerator, self.on_exit = config, accelerator, on_exit
+        self.stop = on_exit.enter_context(closing(Stop(config.run.time_limit)))
+        self.folder = RunFolder(config)
+        on_exit.callback(self.folder.release)
+        self.was_finished = self.folder.is_finished
+        if self.was_finished:
+            return
+        require_trackers(config.log.trackers)
+        self.seeds_data = True
+        # compat: begin
+        if self.folder.checkpoint or self.folder.branch:  # in release 0.1, data was drawn from the model's seed
+            self.seeds_data = self.folder.source.get("seeds_data", False)
+        # compat: end
+        parts = set_up_task(config, accelerator, self.folder, self.seeds_data)
+        self.task, self.loader, self.evaluator, self.progress, self.best = parts
+        self.statistics, self.agreed = Statistics(self.stop.started), News()
+        self.scores: Results = {}
+        self.has_updated = self.is_best = False  # in this step
+
+    def begin(
+        self,
+        optimizers: dict[str, OptimizerGroup],
+        clippers: dict[str, Any],
+        gradients: Accumulator,
+        ema: WeightEMA | None,
+        timer: GlobalTimer,
+        **yours: Any,
+    ) -> None:
+        """Resumes all of these if there is a checkpoint, and opens the run folder."""
+        self.optimizers, self.gradients, self.ema, self.timer = optimizers, gradients, ema, timer
+        self.state = {"task": self.task, "ema": ema, "gradients": gradients, "timer": timer, **yours}
+        for phase, optimizer in optimizers.items():
+            suffix = f"/{phase}" if phase else ""
+            self.state |= {f"optimizers{suffix}": optimizer, f"clipper{suffix}": clippers[phase]}
+            if self.config.train.decay_all:
+                check_decay_all(optimizer)
+        self.state |= {"schedulers": OwnSchedulers(self.task), "used": UsedWeights(self.task, optimizers)}
+        self.state |= {"progress": self.progress, "best": self.best, "evaluation": self.evaluator}
+        self.state |= {"tracker": self.statistics}
+        self.state["data"] = self.loader.dataset if isinstance(self.loader.dataset, Feed) else None
+        self._resume()
+        self.scoring = Scoring(self.evaluator, self.best, optimizers, ema)
+        pack(state_of_parts(self.state))  # raises if something cannot be saved
+        self._open_folder()
+
+    def batches(self) -> Iterator[Batch]:
+        """Until the run is finished or asked to stop. Each step begins under a seed that all processes share."""
+        loader = self._load()
+        while not self.is_ending:
+            self.batch = next(loader)
+            self.has_updated = self.is_best = False
+            reseed(derive_seed(self.config.seed, "before", self.progress.step), self.accelerator.device)
+            yield self.batch
+
+    def news(self) -> News:
+        every, is_main = self.config.checkpoint.every_time, self.accelerator.is_main_process
+        is_time_to_save = is_main and every is not None and time.monotonic() > self.last_save + every
+        waited = self.loader.waited / self.accelerator.num_processes
+        return News(self.stop.is_wanted, is_time_to_save, self.timer.get_time() * is_main, waited)
+
+    def record(self, phase: str, outcome: Outcome, **update: Any) -> None:
+        """`update` holds numbers to log as they are, such as the rate."""
+        self.agreed = News(*outcome.news)
+        self.has_updated |= outcome.usable
+        if outcome.sums:
+            self.statistics.add(phase, outcome.sums, outcome.items, update)
+
+    def advance(self) -> None:
+        """Counts the step."""
+        self.progress.advance(self.batch, self.agreed.seconds)
+        self._tell_task()
+        if self.progress.step == self.first_step + 1:  # only now do the optimizers have a state
+            pack(state_of_parts(self.state))
+        if self.scoring.is_untried and self.progress.seconds_until(self.config.eval.every) > LONG_WAIT:
+            with exclude_from_timer(self.timer):
+                self.scoring.try_out()
+
+    @property
+    def is_time_to_evaluate(self) -> bool:
+        return bool(self.config.eval.splits) and self.progress.is_due(self.config.eval.every)
+
+    def evaluate(self) -> None:
+        self.scores, self.is_best = self.scoring(is_last=self.progress.done == 1)
+
+    def log(self) -> None:
+        row: dict[str, Any] = self.scores
+        self.scores = {}
+        if self.progress.is_due(self.config.log.every) or self.is_finished:
+            row = self.statistics.training_row(self.timer.get_time(), self.progress.examples, self.agreed.waited) | row
+        if row:
+            self.statistics.remember(row)
+            row = {"step": self.progress.step, **row, "train_seconds": self.timer.get_time()}
+            self.run_log.write(row, self.progress.done)
+
+    def save(self) -> None:
+        """Starts a checkpoint if one is due. Steps that are not finite must not push out the last good one."""
+        settings = self.config.checkpoint
+        is_due = self.agreed.save or self.progress.is_due(settings.every) or self.progress.is_due(settings.keep_every)
+        is_latest = self.is_ending or bool(is_due and not self.gradients.guard.bad_steps)
+        if is_latest or self.is_best:
+            with exclude_from_timer(self.timer):
+                self.checkpoints.save(self.progress.step, is_latest, self.is_best)
+                self._write_summary("running")
+            self.last_save = time.monotonic()
+        self.checkpoints.raise_if_failed()
+
+    def finish(self) -> dict[str, Any]:
+        """Returns the summary, on every process."""
+        if self.was_finished:
+            summary = read_json(self.folder.path / "summary.json")
+        else:
+            self.timer.pause()
+            self.checkpoints.wait()
+            if self.is_finished:
+                if not self.statistics.has_had_items:
+                    raise RunError("no step had anything to learn from: the count of the loss was always 0")
+                save_final_weights(self.folder.path, self.task, self.optimizers, self.ema)
+                export_task(self.folder.path, self.task, self.progress.last_done)
+            summary = self._write_summary("finished" if self.is_finished else "stopped")
+            self.run_log.close(summary["status"])
+        say_summary(self.folder.path, summary, self.stop.command_to_continue(self.folder.path))
+        return summary
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.done == 1 or self.best.out_of_patience
+
+    @property
+    def is_ending(self) -> bool:
+        return self.is_finished or self.agreed.stop > 0
+
+    def _load(self) -> Iterator[Batch]:
+        batches = self.loader.load(self.accelerator.device, self.progress.examples, self.progress.position)
+        self.on_exit.callback(batches.close)  # which ends the workers
+        return profiled(batches, self.config.log.profile, self.folder.path / "trace.json")
+
+    def _tell_task(self) -> None:
+        vars(self.task)["run_info"] = RunInfo(self.progress.step, self.progress.done, self.folder.path)
+
+    def _resume(self) -> None:
+        folder, progress = self.folder, self.progress
+        if checkpoint := folder.checkpoint or folder.branch:
+
+            def load_task(strict: bool) -> None:
+                load_weights(self.task, checkpoint_format.read(checkpoint, "task"), strict)
+
+            restore(checkpoint, {"progress": progress})
+            replay_last_step(
+                self.task, load_task, RunInfo(progress.step, progress.done, folder.path), progress.last_done
+            )
+            restore(checkpoint, self.state)
+        if self.is_finished and (folder.has_changed or folder.branch):
+            source = folder.branch or folder.path
+            raise UserError(f"{source} has no steps left that the changes could apply to: raise the budget too")
+        self.first_step = progress.step
+        self.statistics.mark = (self.timer.get_time(), progress.examples, 0.0, 0.0)
+
+    def _open_folder(self) -> None:
+        config, folder, step = self.config, self.folder, self.progress.step
+        self.stop.listen()
+        folder.begin(self.task.assets, branched_from=folder.origin, seeds_data=self.seeds_data)
+        self._tell_task()
+        self.checkpoints = Checkpoints(folder.path, self.state, config.checkpoint.keep, config.checkpoint.keep_every)
+        self.last_save = time.monotonic()
+        batch_size = self.loader.settings.batch_size
+        layout = layout_of(self.accelerator, is_fsdp(self.task), self.loader.shares(batch_size), step)
+        if is_main_process():
+            record_launch(folder.path, self.stop.command, layout)
+            if folder.branch:
+                branches.inherit_log(folder.branch, folder.path, step)
+        say_header(folder.path, layout, batch_size, get_param_count(self.task))
+        self._write_summary("running")
+        self.run_log = RunLog(folder.path, step, self.progress.done, config, config.log.trackers)
+        self.on_exit.enter_context(on_failure(self._record_failure))
+        from_main(lambda: None)  # the others wait for all of this, however long a tracker takes to start
+        if folder.branch:
+            self._become_independent(folder.branch)
+        elif self.is_finished:  # the last launch was cut off in its last save, or after it
+            self.checkpoints.save(step, latest=True, best=False)
+
+    def _become_independent(self, checkpoint: Path) -> None:
+        """From here on, a branch no longer needs its parent."""
+        best = from_main(lambda: str(branches.parents_best(checkpoint, self.best.step) or ""))
+        if not best:
+            self.best.forget()
+        self.checkpoints.save(self.progress.step, latest=True, best=False)
+        self.checkpoints.wait()
+        if best and is_main_process():
+            branches.inherit_best(Path(best), self.folder.path)
+
+    def _summary(self, status: str, **extra: str) -> dict[str, Any]:
+        progress, best = self.progress, self.best
+        return {
+            "status": status,
+            **extra,
+            "step": progress.step,
+            "done": progress.done,
+            "last_done": progress.last_done,
+            "branched_from": self.folder.origin,
+            "world_size": self.accelerator.num_processes,
+            "params": get_param_count(self.task),
+            "train_seconds": self.timer.get_time(),
+            "eval_seconds": self.evaluator.timer.get_time(),
+            "wall_seconds": self.statistics.wall_seconds,
+            "val_count": self.evaluator.count,
+            "best": {"metric": best.metric, "value": best.value, "step": best.step},
+            "metrics": self.statistics.latest,
+        }
+
+    def _write_summary(self, status: str) -> dict[str, Any]:
+        summary = self._summary(status)
+        if is_main_process():
+            write_json(self.folder.path / "summary.json", summary)
+        return {"format": checkpoint_format.FORMAT, **summary}
+
+    def _record_failure(self, failure: Failure) -> None:
+        is_early = self.progress.step <= 1 or self.progress.seconds < LONG_WAIT
+        has_results = self.folder.exists or self.checkpoints.writing or list_checkpoints(self.folder.path, LATEST, BEST)
+        is_false_start = failure.status == 2 and is_early and not has_results
+        if not is_false_start:
+            write_failure(self.folder.path, self._summary("failed", error=failure.cause))
+        self.run_log.close("failed")
+        if is_false_start and is_main_process():
+            self.folder.discard()
+        self.checkpoints.wait()

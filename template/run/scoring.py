@@ -1,0 +1,62 @@
+"""The evaluations of a run: which weights and which data they see, and which of them is the best."""
+
+import copy
+
+from torch import nn
+
+from ..task import Task, overrides
+from ..training.best import BestScore
+from ..training.evaluator import Evaluator, Results
+from ..training.phases import OptimizerGroup, weights_to_use
+from ..utils import WeightEMA
+from ..utils.seeds import derive_seed, reseed
+from ..utils.weights import keeping, named_tensors
+
+
+class Scoring:
+    def __init__(
+        self, evaluator: Evaluator, best: BestScore, optimizers: dict[str, OptimizerGroup], ema: WeightEMA | None
+    ) -> None:
+        self.evaluator, self.best, self.optimizers, self.ema = evaluator, best, optimizers, ema
+        self.task: Task = evaluator.task
+        has_evaluated = evaluator.timer.get_time() > 0
+        self.is_untried = overrides(self.task, "evaluate") and bool(evaluator.loaders) and not has_evaluated
+
+    def __call__(self, is_last: bool) -> tuple[Results, bool]:
+        """The scores, and whether they are the best so far. Only the last ones are sure to be of whole splits."""
+        self.is_untried, step = False, self.task.run_info.step
+        self.evaluator.timer.resume()
+        scores = self._score(sample=True)
+        is_best = self.best.update(numbers_of(scores), step)
+        if self.evaluator.has_sample and (is_last or self.best.out_of_patience):
+            scores = self._score(sample=False)
+        self.evaluator.timer.pause()
+        reseed(derive_seed(self.evaluator.seed, "after_eval", step), self.task.device)
+        self.task.after_eval(numbers_of(scores))
+        return scores, is_best
+
+    def _score(self, sample: bool) -> Results:
+        with weights_to_use(self.task, self.optimizers):
+            scores = self.evaluator("", sample)
+        if self.ema:
+            info = self.task.run_info
+            self.task.run_info = info._replace(is_ema=True)
+            with self.ema.applied():
+                scores |= self.evaluator("_ema", sample)
+            self.task.run_info = info
+        return scores
+
+    def try_out(self) -> None:
+        """Shows a fault in `evaluate` now rather than at the end of a long wait. The run keeps nothing of it."""
+        self.is_untried = False
+        stateful = [each for each in self.task.modules() if type(each).set_extra_state is not nn.Module.set_extra_state]
+        states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
+        with keeping(self.task, named_tensors(self.task).items()), weights_to_use(self.task, self.optimizers):
+            names = numbers_of(self.evaluator("", sample=True, most_batches=1))
+        for module, state in zip(stateful, states, strict=True):
+            module.set_extra_state(state)
+        self.best.require_among([*names, *(name.replace("/", "_ema/", 1) for name in names)])
+
+
+def numbers_of(results: Results) -> dict[str, float]:
+    return {key: value for key, value in results.items() if isinstance(value, float)}

@@ -1,0 +1,88 @@
+"""Builds a task with its data, and tries it out. Nothing here writes, so a mistake leaves no half-made run."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from accelerate import Accelerator
+from torch.nn.parameter import is_lazy
+
+from ..config import Config
+from ..data.loader import Endless, Loader
+from ..task import Task, build_task, overrides
+from ..training.advice import check_model
+from ..training.best import BestScore, known_direction
+from ..training.budget import RunProgress
+from ..training.evaluator import Evaluator
+from ..training.layout import wants_fsdp
+from ..training.loaders import evaluation_loaders, open_split, training_loader
+from ..training.modes import begin_training
+from ..utils import UserError, set_seed, warn
+from ..utils.rendezvous import main_first
+from ..utils.seeds import derive_seed, reseed
+from .folder import RunFolder
+from .weights import load_initial_weights
+
+
+class Parts(NamedTuple):
+    task: Task
+    loader: Loader
+    evaluator: Evaluator
+    progress: RunProgress
+    best: BestScore
+
+
+def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, seeds_data: bool) -> Parts:
+    """The main process goes first, so that data is prepared once."""
+    train, seed = config.train, config.seed
+    set_seed(seed, train.deterministic, per_rank=False)
+    task = main_first(lambda: build_task(config, folder.assets))
+    task.run_info = task.run_info._replace(dir=folder.path if folder.is_named else None)
+    if train.init_from and not (folder.checkpoint or folder.branch):
+        load_initial_weights(task, Path(train.init_from).expanduser())
+    datasets = main_first(lambda: _open_splits(task, config.eval.splits, seed if seeds_data else None))
+    begin_training(task.to(accelerator.device))
+
+    loader, total = training_loader(task, datasets.pop("train"), train, config.data, seed, accelerator.device)
+    evaluator = build_evaluator(task, datasets, config, accelerator)
+    sample = config.eval.max_examples if evaluator.has_sample else None
+    best = BestScore(
+        config.checkpoint.best_metric if datasets else None, config.checkpoint.best_mode, train.patience, sample
+    )
+    needs_a_batch = any(map(is_lazy, task.parameters())) and not isinstance(loader.dataset, Endless)
+    names = evaluator.try_out(spare=loader if needs_a_batch else None)
+    check_model(task)
+    _check_best_metric(best, names, overrides(task, "evaluate"), config)
+    if evaluator.needs_gradients and wants_fsdp(config.distributed):
+        raise UserError("forward takes a gradient itself, as for a penalty, which FSDP cannot do: train without FSDP")
+    reseed(derive_seed(seed, "optimizers"), accelerator.device)
+    return Parts(task, loader, evaluator, RunProgress(train.steps, train.time, total, loader.settings.batch_size), best)
+
+
+def _open_splits(task: Task, splits: list[str], seed: int | None) -> dict[str, Any]:
+    return {
+        split: task.dataset(split) if seed is None else open_split(task, split, seed) for split in ["train", *splits]
+    }
+
+
+def build_evaluator(task: Task, datasets: dict[str, Any], config: Config, accelerator: Accelerator) -> Evaluator:
+    loaders = {
+        split: evaluation_loaders(task, dataset, split, config.eval, config.train, config.data, config.seed)
+        for split, dataset in datasets.items()
+    }
+    return Evaluator(task, loaders, accelerator, config.seed)
+
+
+def _check_best_metric(best: BestScore, names: list[str], may_be_others: bool, config: Config) -> None:
+    if not best.metric:
+        return
+    if may_be_others:  # `evaluate` may give it, which shows only when that has run
+        names = [*names, best.metric.partition("/")[2]]
+    suffixes = [""] if config.ema.decay is None else ["", "_ema"]
+    best.require_among(
+        [f"{split}{suffix}/{name}" for split in config.eval.splits for suffix in suffixes for name in names]
+    )
+    if config.checkpoint.best_mode == "auto" and known_direction(best.metric) is None:
+        warn(
+            f"the name {best.metric} does not say which way is better, so the {'highest' if best.higher else 'lowest'} "
+            "value counts as best. Set checkpoint.best_mode to min or max."
+        )

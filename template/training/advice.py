@@ -1,0 +1,45 @@
+"""What a model or an optimizer will do that its author may not expect."""
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from ..utils import UserError, warn
+from ..utils.console import note
+from ..utils.weights import named_tensors
+from .phases import OptimizerGroup
+
+
+def check_model(task: nn.Module) -> None:
+    if lazy := [name for name, tensor in named_tensors(task).items() if is_lazy(tensor)]:
+        raise UserError(f"{lazy[0]} is lazy, and evaluating a batch did not reach it: call it once in build_model")
+    if next(task.parameters(), None) is None:
+        raise UserError(f"{type(task).__name__} has no parameters")
+    trainable = [each for each in task.parameters() if each.requires_grad]
+    if half := {each.dtype for each in trainable} & {torch.float16, torch.bfloat16}:
+        kind = "bf16" if torch.bfloat16 in half else "fp16"
+        note(f"small updates vanish in weights that are {kind}. Keep them in fp32, and set train.precision={kind}")
+    if resting := _resting(task, ""):
+        note(
+            f"{resting[0]} trains in eval mode, so its dropout is off and its batch statistics are fixed: see .train()"
+        )
+
+
+def _resting(module: nn.Module, name: str) -> list[str]:
+    """The largest parts that are in eval mode although they train, and that would act otherwise in training mode."""
+    if module.training:
+        return [found for own, child in module.named_children() for found in _resting(child, f"{name}.{own}")]
+    is_trained = any(each.requires_grad for each in module.parameters())
+    differs = any(not each.training and _acts_only_in_training(each) for each in module.modules())
+    return [name[1:] or "the task"] if is_trained and differs else []
+
+
+def _acts_only_in_training(module: nn.Module) -> bool:
+    is_dropout = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+    return is_dropout or isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def check_decay_all(optimizer: OptimizerGroup) -> None:
+    for each in optimizer.optimizers:
+        if each.defaults.get("weight_decay") and not all(group["weight_decay"] for group in each.param_groups):
+            warn("train.decay_all does not reach the task's own optimizers: pass it to build_optimizer")

@@ -1,0 +1,109 @@
+"""The loaders of a task's splits."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..config.schema import Data, Eval, Train
+from ..data.arrays import Arrays
+from ..data.checksums import checksum
+from ..data.feed import Feed, is_iterable_only
+from ..data.loader import Endless, Loader, Loading
+from ..task import Task, overrides
+from ..utils import UserError, get_world_size, warn
+from ..utils.console import note
+from ..utils.seeds import derive_seed, reseed
+
+
+def open_split(task: Task, split: str, seed: int) -> Any:
+    """The same data in every launch and in eval.py, even if the task draws it."""
+    reseed(derive_seed(seed, "dataset", split))
+    return task.dataset(split)
+
+
+def training_loader(
+    task: Task, dataset: Any, train: Train, data: Data, seed: int, device: torch.device
+) -> tuple[Loader, int | None]:
+    """Also returns the examples that train.epochs asks for."""
+    settings = Loading(seed, "train", train.batch_size, train.micro_batch_size, data.workers)
+    if is_iterable_only(dataset):
+        dataset = Feed(dataset, lambda: task.dataset("train"), seed, device)
+        if data.workers:
+            note("data.workers has no effect on the task's own iterable, as workers would fork its state")
+        settings = settings._replace(workers=0)
+    if isinstance(dataset, Endless):
+        if train.epochs:
+            raise UserError("the training data has no known length: use train.steps or train.time, not train.epochs")
+        return Loader(dataset, settings, _collate(task), np.arange), None
+    if data.streaming:
+        raise UserError(f"{type(task).__name__} does not stream: leave out data.streaming")
+
+    _check(dataset, "train")
+    loader = Loader(dataset, settings, _collate(task), lambda epoch: epoch_order(task, len(dataset), seed, epoch))
+    if not train.epochs:
+        return loader, None
+    length = len(loader.order(0))
+    size, total = min(train.batch_size, length), math.ceil(train.epochs * length)
+    if size < train.batch_size:
+        note(f"train.batch_size is more than an epoch, so each step takes all {length:,} examples")
+    rest = total % size
+    is_too_small = 0 < rest < 2 * get_world_size() * len(loader.shares(rest or 1)) and _uses_batch_statistics(task)
+    loader.settings = settings._replace(batch_size=size, total=total + (size - rest) * is_too_small)
+    return loader, total
+
+
+def _uses_batch_statistics(task: Task) -> bool:
+    """Such a model cannot train on a micro-batch of one, so its last batch is filled from the next epoch."""
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training for module in task.modules())
+
+
+def epoch_order(task: Task, length: int, seed: int, epoch: int) -> np.ndarray:
+    reseed(seed := derive_seed(seed, "epoch", epoch))
+    if (own := task.epoch_order(epoch)) is None:
+        # RandomState, unlike numpy's newer generators, gives the same numbers in every version.
+        return np.random.RandomState(seed).permutation(length)
+    order = np.asarray(own.cpu() if torch.is_tensor(own) else own if isinstance(own, np.ndarray) else list(own))
+    if order.ndim != 1 or order.dtype.kind not in "iu" or not len(order) or order.min() < 0 or order.max() >= length:
+        raise UserError(f"{type(task).__name__}.epoch_order must give whole numbers from 0 to {length - 1}")
+    return order
+
+
+def evaluation_loaders(
+    task: Task, dataset: Any, split: str, settings: Eval, train: Train, data: Data, seed: int
+) -> list[Loader]:
+    """One for the whole split, and then one for a fixed sample if eval.max_examples is less. None without data."""
+    if dataset is None and overrides(task, "evaluate"):
+        return []
+    _check(dataset, split)
+    orders = [np.arange(len(dataset))]
+    if settings.max_examples and settings.max_examples < len(dataset):
+        shuffled = np.random.RandomState(derive_seed(seed, "sample", split)).permutation(len(dataset))
+        orders.append(np.sort(shuffled[: settings.max_examples]))
+    micro_batch_size = None if settings.batch_size else train.micro_batch_size
+    loading = Loading(seed, split, settings.batch_size or train.batch_size, micro_batch_size, data.workers)
+    return [Loader(dataset, loading._replace(total=len(each)), _collate(task), [each].__getitem__) for each in orders]
+
+
+def _collate(task: Task) -> Any:
+    return task.collate if overrides(task, "collate") else None
+
+
+def _check(dataset: Any, split: str) -> None:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise UserError(f'dataset("{split}") must have a length and an index, but is a {type(dataset).__name__}')
+    if len(dataset) == 0:
+        raise UserError(f"the {split} data is empty")
+    if type(dataset) in (Arrays, list):
+        return
+    seen = set()
+    for _ in range(6):  # so that a coin flip shows too
+        reseed(0)
+        seen.add(checksum(dataset[0]))
+    if len(seen) > 1:
+        warn(
+            f"the {split} dataset has its own generator: an example differs when it is fetched again under one seed. "
+            "Workers would repeat its draws, and a resume replay them. Draw from torch, np.random or random themselves."
+        )
