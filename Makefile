@@ -19,6 +19,7 @@ lint: .venv/.dev
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
 # generator: begin
 
 .PHONY: test-cluster bench

@@ -48,7 +48,7 @@ def train(config: Config) -> dict[str, Any]:
                     with accelerator.autocast():
                         metrics = model(inputs, phase) if phase else model(inputs)
                     loss = gradients.loss(metrics)  # a sum over the micro-batch: add a penalty here, as a sum too
-                    gradients.scale(loss).backward()
+                    loss.backward(gradients.weight)  # the same as (loss * weight).backward()
                 outcome = gradients.finish(run.news())
 
                 # Each .grad is now that of the whole batch's mean loss. All processes have the same one and the same

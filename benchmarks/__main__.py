@@ -5,13 +5,16 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import growth, loop_cost, time_to_loss
+from . import growth, loop_cost, sac, time_to_loss
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", choices=["loop", "growth", "loss", "million"], help="`million` runs only when named")
+parser.add_argument(
+    "--only", choices=["loop", "growth", "loss", "million", "sac"], help="the last two run only when named"
+)
 parser.add_argument("--repeats", type=int, default=3, help="the loop's cost is the best of so many")
 parser.add_argument("--text", type=Path, help="tiny Shakespeare, for the time to a loss")
 parser.add_argument("--baseline-seconds", type=float, help="nanoGPT's training time on this machine")
+parser.add_argument("--against", metavar="COMMIT", help="also time the speedrun there, such as at a release")
 parser.add_argument("--plot", type=Path, help="where to draw loss against training time")
 args = parser.parse_args()
 
@@ -21,8 +24,12 @@ with tempfile.TemporaryDirectory() as cache:
         loop_cost.run(args.repeats)
     if args.only in (None, "growth"):
         growth.run()
+    if args.only == "sac":
+        sac.run(args.repeats)
     if args.only == "million":
         growth.million_steps()
+    if args.only in (None, "loss") and args.text and args.against:
+        time_to_loss.against(args.against, args.text, args.repeats)
     if args.only in (None, "loss") and args.text and args.baseline_seconds:
         time_to_loss.run(args.text, args.baseline_seconds, args.plot)
     elif args.only in (None, "loss"):

@@ -10,6 +10,7 @@ PEERS = {
     "bare": "bare loop: default AdamW, fixed clip, no EMA",
     "fused": "bare loop with fused AdamW",
     "accelerate": "stock Accelerate loop with a DataLoader",
+    "ddp": "bare loop in DistributedDataParallel, on two processes",
 }
 WORK = {
     "mlp": (4000, []),
@@ -22,7 +23,8 @@ def run(repeats: int) -> None:
     for _ in range(repeats):
         for kind, (steps, settings) in WORK.items():
             for loop, name in PEERS.items():
-                times[name][kind].append(float(python("-m", "benchmarks.peers", kind, loop, str(steps), threads=1)))
+                words = ["-m", "benchmarks.peers", kind, loop, str(steps)]
+                times[name][kind].append(float(python(*words, threads=1, processes=2 if loop == "ddp" else 1)))
             for processes, name in [(1, "train.py, with AutoClip, EMA and logging"), (2, "train.py on two processes")]:
                 summary = train(*settings, f"train.steps={steps}", threads=1, processes=processes)[0]
                 times[name][kind].append(summary["train_seconds"])

@@ -12,19 +12,19 @@ ROOT = Path(__file__).parents[1]
 QUIET = ["wandb.mode=disabled", "eval.every=10000000", "checkpoint.every=10000000"]
 
 
-def python(*words: str, threads: int | None = None) -> str:
+def python(*words: str, threads: int | None = None, processes: int = 1, root: Path = ROOT) -> str:
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
     env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    done = subprocess.run([sys.executable, *words], cwd=ROOT, env=env, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *launcher, *words], cwd=root, env=env, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
 
 
-def train(*settings: str, threads: int | None = None, processes: int = 1) -> tuple[dict[str, Any], list[Any]]:
+def train(*settings: str, **options: Any) -> tuple[dict[str, Any], list[Any]]:
     """The summary and the metrics of a real run of train.py."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
     with tempfile.TemporaryDirectory() as run:
-        python(*launcher, "train.py", *QUIET, *settings, f"run.dir={run}", threads=threads)
+        python("train.py", *QUIET, *settings, f"run.dir={run}", **options)
         rows = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
         return json.loads(Path(run, "summary.json").read_text()), rows
 

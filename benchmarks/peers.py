@@ -1,6 +1,7 @@
 """The loops that people write themselves. `python -m benchmarks.peers MODEL LOOP STEPS` prints the seconds."""
 
 import math
+import os
 import sys
 import time
 from typing import Any
@@ -32,6 +33,10 @@ def seconds(kind: str, loop: str, steps: int) -> float:
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         batches, backward = (batch for _ in range(steps) for batch in loader), accelerator.backward
 
+    if loop == "ddp":  # under torchrun; each process takes its half of the batch
+        torch.distributed.init_process_group("gloo")
+        model, size = nn.parallel.DistributedDataParallel(model), size // 2
+
     log, warmup, start = [], steps // 20, time.perf_counter()
     for step, (inputs, targets) in zip(range(steps), batches, strict=False):
         loss = F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
@@ -52,4 +57,6 @@ def seconds(kind: str, loop: str, steps: int) -> float:
 
 
 if __name__ == "__main__":
-    print(seconds(sys.argv[1], sys.argv[2], int(sys.argv[3])))
+    found = seconds(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    if os.environ.get("RANK", "0") == "0":
+        print(found)

@@ -16,8 +16,10 @@ model:
   depth: 2
 
 data:
-  path: data/digits.csv # a file, a folder, a glob or a Hub name
+  path: data/digits.csv # your data, which the task reads
+  # readers: begin
   target: label # the column to predict
+  # readers: end
   val_path: null # validation data; without it, val_fraction is held out
   val_fraction: 0.2
   workers: 0 # loader processes for each rank
@@ -25,7 +27,10 @@ data:
 optim:
   _target_: torch.optim.AdamW # any torch optimizer
   lr: 6e-3 # the peak rate
-  # weight_decay: 0.1 # never on biases and norm weights; unset, the table task sets it by the table's size
+  # weight_decay: 0.1 # not on biases and norm weights, unless train.decay_all is true
+  # readers: begin
+  # Unset, the table task sets the decay by the table's size.
+  # readers: end
 
 train:
   steps: 1000 # or epochs, or time
@@ -35,7 +40,7 @@ train:
   compile: false
 
 schedule:
-  kind: cosine # or wsd: warmup, stable, decay
+  kind: cosine # or linear, constant, wsd (warmup, stable, decay), or none if the task sets the rates
   warmup: 0.05 # a share of training, or a number of steps
 
 clip:
@@ -46,6 +51,7 @@ ema:
 
 eval:
   every: 200 # steps
+  splits: [val] # or [val, test], or [] for no validation
 
 checkpoint:
   every: 500

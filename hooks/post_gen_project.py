@@ -7,20 +7,33 @@ from pathlib import Path
 
 ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
 REPOSITORY = Path(json.loads(r"""[{{ repository() | jsonify }}]""")[0])
-PACKAGE, WITH_EXAMPLES = ANSWERS["package_name"], ANSWERS["examples"] == "all"
+PACKAGE, KIND = ANSWERS["package_name"], ANSWERS["examples"]
 
-ALWAYS = """
+FILES = """
 .github/workflows/test.yml .gitignore Makefile constraints.txt pyproject.toml
 train.py eval.py predict.py sweep.py report.py template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
 accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
-docs/cluster.md docs/data.md docs/exactness.md docs/experiments.md docs/utilities.md docs/your-task.md
+docs/cluster.md docs/evaluation.md docs/exactness.md docs/experiments.md docs/recipes.md docs/the-step.md
+docs/utilities.md docs/your-task.md
 """
-EXAMPLES = """
-configs/byol.yaml configs/finetune.yaml configs/image.yaml configs/lm.yaml configs/speedrun*.yaml data/numbers.jsonl
-template/tasks/byol.py template/tasks/finetune.py template/tasks/image.py template/tasks/lm.py
-template/models/cnn.py template/models/gpt.py template/data/images.py template/data/text.py template/training/muon.py
-tests/test_examples.py docs/examples.md
-"""
+# A project may lack these parts: their files, and in other files the lines from `PART: begin` to `PART: end`.
+PARTS = {
+    "examples": """
+        configs/byol.yaml configs/finetune.yaml configs/flow.yaml configs/image.yaml configs/lm.yaml configs/sac.yaml
+        configs/speedrun*.yaml data/numbers.jsonl template/tasks/byol.py template/tasks/finetune.py
+        template/tasks/flow.py template/tasks/image.py template/tasks/lm.py template/tasks/sac.py
+        template/models/cnn.py template/models/gpt.py template/models/unet.py template/data/images.py
+        template/data/text.py template/training/muon.py tests/test_examples.py docs/examples.md docs/flow-samples.png
+    """,
+    "readers": """
+        template/tables/*.py template/tasks/table.py template/data/sources.py template/data/spreadsheets.py
+        template/data/stream.py tests/test_tables.py docs/data.md
+    """,
+    "compat": "template/compat/*.py",
+    "blank": "template/tasks/digits.py",
+    "generator": "",
+}
+WANTED = {"all": ["examples", "readers", "compat"], "none": ["readers", "compat"], "blank": ["blank"]}[KIND]
 
 
 def files(patterns: str) -> set[Path]:
@@ -35,9 +48,9 @@ def untracked() -> set[Path]:
 
 
 def without_marked_parts(text: str) -> str:
-    for part in ["generator"] if WITH_EXAMPLES else ["generator", "examples"]:
+    for part in PARTS.keys() - WANTED:
         text = re.sub(rf"(?ms)^ *(#|<!--) {part}: begin.*?{part}: end[^\n]*\n", "", text)
-    text = re.sub(r"(?m)^ *(#|<!--) examples: (begin|end).*\n", "", text)
+    text = re.sub(rf"(?m)^ *(#|<!--) ({'|'.join(WANTED)}): (begin|end).*\n", "", text)
     return re.sub(r"\n+(?=\n{3}|\n\Z)", "", text)  # the blank lines that stood around the marks
 
 
@@ -68,13 +81,21 @@ def with_answers(pyproject: str) -> str:
     return re.sub(pattern, lambda line: values[line[1]] and f"{line[1]} = {values[line[1]]}\n", pyproject)
 
 
-left_out = untracked() | (set() if WITH_EXAMPLES else files(EXAMPLES))
-for path in sorted(files(ALWAYS + EXAMPLES)):
+def content_of(path: Path) -> bytes:
+    if path.suffix == ".png":
+        return (REPOSITORY / path).read_bytes()
+    text = without_marked_parts((REPOSITORY / path).read_text(encoding="utf-8"))
+    if KIND == "blank":
+        text = text.replace("tasks.table.TableTask", "tasks.digits.Digits")
+    return (with_answers(renamed(text)) if path.name == "pyproject.toml" else renamed(text)).encode()
+
+
+left_out = untracked() | files(" ".join(PARTS[part] for part in PARTS.keys() - WANTED))
+for path in sorted(files(" ".join([FILES, *PARTS.values()]))):
     if left_out.isdisjoint([path, *path.parents]):
-        text = renamed(without_marked_parts((REPOSITORY / path).read_text(encoding="utf-8")))
         target = Path(PACKAGE, *path.parts[1:]) if path.parts[0] == "template" else path
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_text(with_answers(text) if path.name == "pyproject.toml" else text, encoding="utf-8", newline="\n")
+        target.write_bytes(content_of(path))
 if ANSWERS["license"] == "none":
     Path("LICENSE").unlink()
 print(f"Your project is ready. Next: cd {ANSWERS['project_slug']} && make demo")

@@ -18,6 +18,7 @@ platformdirs pluggy psutil py pyarrow pydantic pydantic_core pygments pylab pypa
 requests rich ruff safetensors scipy setuptools shellingham sklearn slugify smmap sniffio sortedcontainers sympy
 text_unidecode threadpoolctl tokenizers tomlkit torch torchgen torchvision tqdm transformers triton trove_classifiers
 truststore typer typing_extensions typing_inspection tzdata urllib3 wandb xdist xxhash yaml
+farama_notifications grimp gymnasium importlinter tensorboard
 """
 
 slug, package = ANSWERS["project_slug"], ANSWERS["package_name"]

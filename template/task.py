@@ -24,8 +24,8 @@ class Mean(NamedTuple):
     @classmethod
     def of(cls, values: Tensor) -> "Mean":
         """The mean of one value for each example, token or pixel."""
-        is_half = values.dtype in (torch.float16, torch.bfloat16)  # whose sums overflow, or stop growing
-        return cls(values.sum(dtype=torch.float32) if is_half else values.sum(), values.numel())
+        is_narrow = values.element_size() < 4  # a sum in half precision overflows, or stops growing
+        return cls(values.sum(dtype=torch.float32) if is_narrow else values.sum(), values.numel())
 
 
 class Collect(NamedTuple):

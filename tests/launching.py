@@ -22,7 +22,11 @@ BIN = Path(sys.executable).parent
 TOY = "--config=tests/toy.yaml"
 # Each process is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["train", "datasets", "torch._dynamo", "pytest"])
+PRELOADED = ["train", "torch._dynamo", "pytest"]
+# readers: begin
+PRELOADED += ["datasets"]
+# readers: end
+SERVER.set_forkserver_preload(PRELOADED)
 
 
 class Result(NamedTuple):

@@ -20,6 +20,14 @@ def byol(folder):
     return ["train.batch_size=16", "task.probe_examples=100", "model.widths=[4,8]", "task.features=16"]
 
 
+def flow(folder):
+    return ["train.batch_size=10", "model.width=8", "task.size=7", "task.samples=2", "task.sampling_steps=2"]
+
+
+def sac(folder):
+    return ["train.batch_size=20", "model.width=16", "task.memory=150", "task.episodes=1"]
+
+
 def finetune(folder):
     import tokenizers
     import transformers

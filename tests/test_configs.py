@@ -1,15 +1,15 @@
 """Every file in configs/ resumes exactly and trains the same on another layout. Add a config, and it is tested."""
 
 import re
+import shutil
 
 import pytest
 from torch import nn
 
-from template.config import load_config
-from template.run.weights import load_task
+from template.api import load_config, load_task
 
 from . import stand_ins
-from .launching import ROOT, TOY, curve, outcome, train
+from .launching import ROOT, TOY, curve, outcome, script, summary, train
 
 FEW_STEPS = ["train.steps=5", "log.every=1", "train.precision=fp32", "train.compile=false", "wandb.mode=disabled"]
 OUT_OF_REACH = r"error: .*(no such file|cannot read the (model|tokenizer)|No module named (?!'(tests|template)\b)).*"
@@ -32,28 +32,42 @@ def check_exactness(folder, settings):
                 "numpy or random, not from default_rng(), the clock or the order of a set."
             )
         pytest.fail(
-            "A resumed run differs, so the task has state that checkpoints lack. Keep it in a buffer, or work it out "
-            "from `done` in before_step."
+            "A resumed run differs, so the task has state that checkpoints lack. Keep it in a buffer or in extra "
+            "state, or work it out from `done` in before_step."
         )
 
     task = load_task(folder / "unbroken")
-    if task.depends_on_layout:
-        return
-    micro_batch = f"train.micro_batch_size={max(2, task.config.train.batch_size // 5)}"
-    train(folder / "spread", *settings, micro_batch, processes=2).ok()
-    for key in ("train/loss", "val/loss"):
-        if curve(folder / "spread", key) != pytest.approx(curve(folder / "unbroken", key), rel=1e-4, abs=1e-5):
-            suspects = {type(module).__name__ for module in task.modules() if depends_on_layout(module)}
-            cause = " and ".join(suspects) or "noise drawn in forward, or a wrong count: Mean takes a sum and its count"
+    if not task.depends_on_layout:
+        check_layout(folder, settings, micro_batch_size=max(2, task.config.train.batch_size // 5))
+
+
+def check_layout(folder, settings, micro_batch_size):
+    def without_dropout(name, *more, processes=1):
+        return script(
+            "tests/without_dropout.py", *settings, *more, f"run.dir={folder / name}", processes=processes
+        ).ok()
+
+    without_dropout("one")
+    told = without_dropout("spread", f"train.micro_batch_size={micro_batch_size}", processes=2).err
+    if "`gather` sees one micro-batch" in told:  # such a loss is free of the processes only
+        shutil.rmtree(folder / "spread")
+        without_dropout("spread", processes=2)
+    one, spread = load_task(folder / "one"), load_task(folder / "spread")
+    advice = "If this is meant, set `depends_on_layout = True` in the task."
+    norms = {type(each).__name__ for each in one.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)}
+    for key in [key for key in summary(folder / "one")["metrics"] if key.endswith("/loss")]:
+        if curve(folder / "spread", key) != pytest.approx(curve(folder / "one", key), rel=1e-4, abs=1e-5):
+            cause = " and ".join(norms) or "noise drawn in forward or collate, or a wrong count: Mean takes a sum"
             pytest.fail(
-                f"{key} changes with the processes and the micro-batch size. The likely cause is {cause}. "
-                "If this is meant, set `depends_on_layout = True` in the task."
+                f"{key} changes with the processes and the micro-batch size. The likely cause is {cause}. {advice}"
             )
-
-
-def depends_on_layout(module):
-    is_dropout = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
-    return is_dropout or isinstance(module, nn.modules.batchnorm._BatchNorm)
+    for name, buffer in one.named_buffers():
+        ours, theirs = buffer.to_dense().double(), spread.get_buffer(name).to_dense().double()
+        if ours.shape != theirs.shape or not ours.allclose(theirs, rtol=1e-3, atol=1e-3, equal_nan=True):
+            pytest.fail(
+                f"The buffer {name} changes with the processes and the micro-batch size: each forward pass sees only "
+                f"a part of the batch. Update it from `gather`, or in after_step. {advice}"
+            )
 
 
 @pytest.mark.slow
@@ -71,11 +85,17 @@ def test_config_resumes_exactly_and_is_free_of_the_layout(file, tmp_path):
         ("task.flaw=forgetful", "state that checkpoints lack"),
         ("task.flaw=count", "a wrong count"),
         ("model.batch_norm=true", "BatchNorm1d"),
+        ("task.flaw=tally", "The buffer seen"),
     ],
 )
 def test_a_flaw_is_explained(flaw, explanation, tmp_path):
     with pytest.raises(pytest.fail.Exception, match=explanation):
-        check_exactness(tmp_path, [TOY, flaw])
+        check_exactness(tmp_path, [TOY, flaw, "model.dropout=0.2"])
+
+
+@pytest.mark.slow
+def test_dropout_alone_is_no_flaw(tmp_path):
+    check_exactness(tmp_path, [TOY, "model.dropout=0.2"])
 
 
 def test_a_config_whose_data_is_out_of_reach_is_skipped(tmp_path):

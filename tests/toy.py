@@ -66,6 +66,8 @@ class Toy(Task):
     def build_model(self):
         if self.settings.flaw == "unused":
             self.spare = nn.Linear(1, 1)
+        if self.settings.flaw == "tally":
+            self.register_buffer("seen", torch.zeros(()))
         return super().build_model()
 
     def dataset(self, split):
@@ -91,6 +93,8 @@ class Toy(Task):
             total = total * float("nan")
         if self.training and self.settings.notes:
             self.note("seen", batch["index"].tolist())
+        if flaw == "tally" and self.training:
+            self.seen += len(x)
         if flaw == "count":
             return {"loss": Mean(total / count.clamp(min=1), 1)}
         return {"loss": Mean(total, count), "worst": Mean.of(errors.amax(1))}

@@ -27,7 +27,10 @@ def cached(key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
     The code is part of the key, so that editing the preparation never leaves stale data in use.
     """
     package = Path(__file__).parents[1]
-    code = [Path(inspect.getfile(fill)), *sorted([*package.glob("data/*.py"), *package.glob("tables/*.py")])]
+    code = [Path(inspect.getfile(fill)), *sorted(package.glob("data/*.py"))]
+    # readers: begin
+    code += sorted(package.glob("tables/*.py"))
+    # readers: end
     folder = cache_root() / digest([key, fill.__qualname__, [file.read_bytes() for file in code if file.exists()]])
     result = folder / ".result.json"
     if not result.exists():

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 
 from ..utils import UserError, get_rank, get_world_size
 from ..utils.seeds import derive_seed, reseed
-from .arrays import Batched
+from .arrays import Arrays, Batched
 from .workers import in_workers
 
 Draw = tuple[Any, np.ndarray, Any]  # a dataset, the indices of a global batch in it, and the position after it
@@ -65,6 +65,7 @@ class Loader:
         """`order` gives the indices of an epoch. Without `collate`, examples are stacked as torch does it."""
         self.dataset, self.settings, self.collate = dataset, settings, collate
         self.order = functools.lru_cache(2)(order)
+        self.shares = functools.cache(self._shares)
         self.rank, self.world_size = get_rank(), get_world_size()
         self.waited = 0.0  # seconds
 
@@ -85,7 +86,7 @@ class Loader:
             yield batch
             start = time.perf_counter()
 
-    def shares(self, size: int) -> list[range]:
+    def _shares(self, size: int) -> list[range]:
         """This process's micro-batches within a global batch. Every process has equally many."""
         own = math.ceil(size / self.world_size)
         count = math.ceil(own / (self.settings.micro_batch_size or own))
@@ -122,7 +123,8 @@ class Loader:
         rows = share or range(1)
         places, indices = range(first + rows.start, first + rows.stop), indices[rows.start : rows.stop]
         if isinstance(source, Batched) and self.collate is None:
-            self._seed(places[-1])
+            if type(source) is not Arrays:  # which draws nothing
+                self._seed(places[-1])
             return Part(source[indices], not share, places)
         if type(source) is list:  # nothing draws but `collate`, so one seed is enough
             self._seed(places[-1])

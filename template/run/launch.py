@@ -111,9 +111,9 @@ class Run:
             yield self.batch
 
     def news(self) -> News:
-        every, is_main = self.config.checkpoint.every_time, self.accelerator.is_main_process
+        every, is_main = self.config.checkpoint.every_time, self.loader.rank == 0
         is_time_to_save = is_main and every is not None and time.monotonic() > self.last_save + every
-        waited = self.loader.waited / self.accelerator.num_processes
+        waited = self.loader.waited / self.loader.world_size
         return News(self.stop.is_wanted, is_time_to_save, self.timer.get_time() * is_main, waited)
 
     def record(self, phase: str, outcome: Outcome, **update: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..run.display import is_score
 from ..training.best import higher_is_better
 from ..utils import UserError
 from ..utils.errors import did_you_mean
@@ -24,9 +25,10 @@ class Comparison:
             (str(run.config.get("checkpoint.best_metric")), str(run.config.get("checkpoint.best_mode"))) for run in runs
         )
         goal, mode = goals.most_common(1)[0][0]
-        self.metric = metric or (goal if goal in known else "val/loss")
+        losses = sorted((key for key in known if key.endswith("/loss")), key=lambda key: not is_score(key))
+        self.metric = metric or (goal if goal in known else [*losses, "val/loss"][0])
         self.sign = -1 if higher_is_better(self.metric, mode if self.metric == goal else "auto") else 1
-        self.metrics = [self.metric, *(key for key in known if key.startswith("val") and key != self.metric)]
+        self.metrics = [self.metric, *(key for key in known if is_score(key) and key != self.metric)]
 
         configs = [run.config for run in runs if run.config]
         keys = dict.fromkeys(key for config in configs for key in config if not key.startswith(("run.", "wandb.")))

@@ -9,6 +9,7 @@ import matplotlib
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from ..run.media import find_media
 from .comparison import Comparison, Table
 from .records import POINTS
 
@@ -19,21 +20,25 @@ body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .8em; text-align: left; white-space: pre; border-bottom: 1px solid #ddd }
 img { width: 520px; max-width: 100% }
+figure { display: inline-block; vertical-align: top; width: 490px; margin: .5em 0; padding: 0 1em; border-left: solid }
+pre { white-space: pre-wrap }
 """
 Curves = list[tuple[str, list[dict[str, float]]]]  # each run's colour and rows
 
 
 def render(comparison: Comparison) -> str:
     curves = [(_colour(rank), run.rows()) for rank, (_, runs) in enumerate(comparison.groups, 1) for run in runs]
-    scores = dict.fromkeys([*(key.replace("val_ema/", "val/") for key in comparison.metrics), "train/loss"])
+    logged = dict.fromkeys(key for _, rows in curves for row in rows for key in row)
+    losses = [key for key in logged if key.startswith("train/") and key.endswith("/loss")]
+    scores = dict.fromkeys([*(key.replace("_ema/", "/", 1) for key in comparison.metrics), *losses])
     pairs = [f"<div>{_chart(curves, 'step', key)}{_chart(curves, 'train_seconds', key)}</div>" for key in scores]
-    updates = [_chart(curves, "step", key) for key in ("lr", "grad_norm", "clip_threshold")]
+    updates = [_chart(curves, "step", key) for key in logged if key.startswith(("lr", "grad_norm", "clip_threshold"))]
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{len(curves)} runs</title><style>{STYLE}</style>
 <h1>Settings</h1><p>{escape(comparison.caption)}</p>{_table(comparison.settings_table())}
 <h1>Curves</h1><p>One line a run, in its setting's colour, through at most about {POINTS} of its points.</p>
 {"".join(pairs)}<div>{"".join(updates)}</div>
-<h1>Runs</h1>{_table(comparison.runs_table())}</html>
+{_media(comparison)}<h1>Runs</h1>{_table(comparison.runs_table())}</html>
 """
 
 
@@ -49,10 +54,30 @@ def _table(table: Table) -> str:
     return "<table>" + "\n".join(rows) + "</table>"
 
 
+def _media(comparison: Comparison) -> str:
+    """Each run's last picture or text under each key."""
+    figures = []
+    for rank, (_, runs) in enumerate(comparison.groups, 1):
+        for run in runs:
+            last = {key: (step, file) for step, key, file in sorted(find_media(run.folder))}
+            for key, (step, file) in last.items():
+                if file.suffix == ".png":
+                    content = f'<img alt="{escape(key)}" src="{_inline(file.read_bytes(), "png")}">'
+                else:
+                    content = f"<pre>{escape(file.read_text('utf-8', 'replace'))}</pre>"
+                caption = f"<figcaption>{escape(f'{run.name}: {key} at step {step}')}</figcaption>"
+                figures.append(f'<figure style="border-color: {_colour(rank)}">{caption}{content}</figure>')
+    return f"<h1>Pictures and text</h1>{''.join(figures)}" if figures else ""
+
+
+def _inline(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
 def _chart(curves: Curves, x: str, key: str) -> str:
     figure = Figure(figsize=(5.4, 3.2), layout="constrained")
     axes: Any = figure.subplots()
-    styles = {key.replace("val/", "val_ema/"): "--", key: "-"}
+    styles = {key.replace("/", "_ema/", 1): "--", key: "-"}
     drawn: dict[str, list[float]] = {}
     for colour, rows in reversed(curves):  # the best on top
         for name, style in styles.items():
@@ -63,11 +88,10 @@ def _chart(curves: Curves, x: str, key: str) -> str:
     if not drawn:
         return ""
     values = [value for each in drawn.values() for value in each]
-    if key != "lr" and 0 < 20 * min(values) < max(values):
+    if not key.startswith("lr") and 0 < 20 * min(values) < max(values):
         axes.set_yscale("log")
     axes.set_title(key + " (dashed: EMA)" * (len(drawn) > 1), parse_math=False)
     axes.set_xlabel(x)
     axes.grid(alpha=0.3)
     figure.savefig(svg := io.BytesIO(), format="svg")
-    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-    return f'<img alt="{escape(f"{key} against {x}")}" src="{source}">'
+    return f'<img alt="{escape(f"{key} against {x}")}" src="{_inline(svg.getvalue(), "svg+xml")}">'

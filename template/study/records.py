@@ -29,7 +29,8 @@ class Record:
         except OSError:
             return []
         sample: set[bytes] = set()
-        for kind in (lines, [line for line in lines if b'"val' in line]):
+        scores = [f'"{split}/'.encode() for split in self.config.get("eval.splits", ["val"])]
+        for kind in (lines, [line for line in lines if any(name in line for name in scores)]):
             sample.update(kind[:: 1 + len(kind) // POINTS], kind[-3:])
         return sorted((_numbers(row) for row in map(parse_row, sample) if row), key=lambda row: row["step"])
 

@@ -74,7 +74,7 @@ class TableTask(Task):
         if self.classes:
             loss = F.cross_entropy(output, target, reduction="sum", ignore_index=encoding.UNSEEN)
             known = len(target) if self.training else (target != encoding.UNSEEN).sum()
-            return {"loss": Mean(loss, known), "accuracy": Mean.of(output.detach().argmax(1) == target)}
+            return {"loss": Mean(loss, known), "accuracy": Mean.of(output.argmax(1) == target)}
         error = output.squeeze(1) - target
         in_units = error.detach() * self.assets["target"]["scale"]
         return {"loss": Mean.of(error.square()), "mse": Mean.of(in_units.square()), "mae": Mean.of(in_units.abs())}

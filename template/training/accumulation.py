@@ -1,5 +1,6 @@
 """Turns the backward passes of all micro-batches and processes into the gradient of the global batch's mean loss."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -65,35 +66,36 @@ class Accumulator:
 
     def loss(self, metrics: Any) -> Tensor:
         """Notes the metrics, and returns the loss as a sum over the micro-batch's items."""
-        loss: Any = torch.zeros(())
-        if metrics == {}:  # the phase is skipped
-            return loss
-        means = means_of(metrics, self.task)
-        terms = terms_of(means)
+        means = means_of(metrics, self.task) if metrics != {} else {}  # nothing at all skips the phase
+        loss: Any = 0.0
         for name, (total, count) in means.items():
-            is_term = name in terms and name != "loss"
+            is_term = name.startswith(TERM) and "loss" not in means
             if is_term and name not in self.declared:
-                raise UserError(
-                    f"a loss with terms needs count_items(batch), with a count for {name.removeprefix(TERM)}"
-                )
+                raise UserError(f"a loss with terms needs count_items(batch), and a count of {name.removeprefix(TERM)}")
             if micro_batch.was_gathered:  # all processes have this value, and it must count once
                 share = self.declared[name] / (count + (count == 0)) if is_term else 1 / micro_batch.copies
                 total, count = total * share, count * share
-            if name in terms:
-                loss = loss + total * (self.batch.size / (self.counts[name] or 1)) if is_term else total
+            if is_term:
+                loss = loss + total * (self.batch.size / (self.counts[name] or 1))
+            elif name == "loss":
+                loss = total
             if not micro_batch.is_filler:
-                add_to(self.sums, name, total.detach() if isinstance(total, Tensor) else total, count)
-        self._check(loss)
-        return torch.as_tensor(loss)
+                add_to(self.sums, name, total.detach() if _has_graph(total) else total, count)
+        self._check(means, loss)
+        if not _has_graph(loss):  # a micro-batch may have nothing in it
+            loss = torch.zeros((), device=self.device, requires_grad=True)
+        self.dtype = loss.dtype
+        return loss
 
-    def scale(self, loss: Tensor) -> Tensor:
-        """What to call `backward` on: the loss's share of the global batch, times fp16's loss scale."""
-        weight = self.guard.loss_scale / self.batch.size * (self.world_size if self.sharded else 1)  # FSDP averages
-        scaled = loss * (0.0 if micro_batch.is_filler else weight)
-        return scaled if scaled.requires_grad else scaled.requires_grad_()  # a micro-batch may have nothing in it
+    @property
+    def weight(self) -> Tensor:
+        """For `backward`: an example's share of the global batch, times fp16's loss scale."""
+        share = self.guard.loss_scale / self.batch.size * (self.world_size if self.sharded else 1)  # FSDP averages
+        return _constant(0.0 if micro_batch.is_filler else share, self.dtype, self.device)
 
     def finish(self, news: Sequence[float]) -> Outcome:
         """Leaves the global batch's gradient in the parameters. `news` is summed in the same collective."""
+        self.optimizer.look_again()
         parameters = [each for each in self.optimizer.parameters() if each.requires_grad]
         if self.optimizer.phase and not sum_over_processes([bool(self.sums)])[0]:
             parameters = []  # a skipped phase sends no gradients
@@ -143,8 +145,8 @@ class Accumulator:
             if not math.isclose(count, self.counts[name], rel_tol=1e-4):
                 raise UserError(f"count_items gave {self.counts[name]:g} for {name}, but forward counted {count:g}")
 
-    def _check(self, loss: Any) -> None:
-        if self.sharded and not getattr(loss, "requires_grad", False):
+    def _check(self, means: Sums, loss: Any) -> None:
+        if self.sharded and means and not _has_graph(loss):
             raise UserError("under FSDP every micro-batch must run the model, but this loss does not depend on it")
         if micro_batch.was_gathered and len(self.batch.parts) > 1 and not self.has_warned:
             self.has_warned = True
@@ -159,3 +161,12 @@ class Accumulator:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.guard.load_state_dict(state)
         self.exchange.names = state.get("names", [])
+
+
+def _has_graph(value: Any) -> bool:
+    return getattr(value, "requires_grad", False)
+
+
+@functools.lru_cache(8)
+def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=device)

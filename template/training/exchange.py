@@ -26,8 +26,9 @@ class Exchange:
     ) -> tuple[Sums, float, list[float]]:
         """Sums the gradients. Returns the sums of the metrics, the gradient's norm, and the sums of `news`."""
         if not is_distributed():
-            norm, *numbers = to_host([total_norm(local_gradients(parameters)), *_flat(sums, sums)])
-            return _paired(sums, iter(numbers)), norm, list(news)
+            gradients = local_gradients(parameters)
+            read = iter(to_host([*_flat(sums, sums), *(torch._foreach_norm(gradients) if gradients else [])]))
+            return _paired(sums, read), math.hypot(*read), list(news)
 
         own = [*news, *(checksum % MODULUS for checksum in checksums.values()), bool(sums.keys() - self.names)]
         own += [name in sums for name in self.names] + _flat(self.names, sums)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..task import Task
 from ..utils import FreezeParameters, UserError, warn
 from ..utils.shards import shard_like
-from ..utils.weights import keeping, plain_name
+from ..utils.weights import keeping, list_tensors, plain_name
 
 # Keys of ours in a parameter group: its settings when we first saw it, and its rate when we last did.
 FIRST, LAST_RATE = "first_settings", "last_lr"
@@ -24,8 +24,9 @@ class OptimizerGroup:
         self.optimizers, self.task, self.phase = optimizers, task, phase
         self.lr: float | None = None  # of the first parameter group, as the last step used it
         self.factor: float | None = None  # of the schedule
+        self.has_own_schedule = False
         self.first_groups = [len(optimizer.param_groups) for optimizer in optimizers]
-        self._adopt_new_groups()
+        self.look_again()
         # compat: begin
         self.first_frozen = {id(each) for each in self.parameters() if not each.requires_grad}
         # compat: end
@@ -35,62 +36,62 @@ class OptimizerGroup:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def parameters(self) -> list[Tensor]:
-        """What may get a gradient in this phase. Never kept, as a task may add to it."""
-        optimized = [each for group in self.param_groups for each in group["params"]]
-        found = optimized if self.phase else [*self.task.parameters(), *optimized]
-        return list({id(each): each for each in found}.values())
+        """What may get a gradient in this phase, as of the last `look_again`."""
+        return self._parameters
+
+    def look_again(self) -> None:
+        """A task may add parameters and groups at any time."""
+        found = [] if self.phase else list_tensors(self.task, "_parameters")
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                found += group["params"]
+                if FIRST not in group:
+                    self._adopt(group, optimizer)
+        self._parameters = list({id(each): each for each in found}.values())
 
     def alone(self) -> AbstractContextManager[None]:
         """In this block, no other phase's parameters get a gradient."""
         if not self.phase:
             return nullcontext()
-        own = set(map(id, self.parameters()))
-        return FreezeParameters(each for each in self.task.parameters() if id(each) not in own)
+        self.look_again()
+        own = set(map(id, self._parameters))
+        return FreezeParameters(each for each in list_tensors(self.task, "_parameters") if id(each) not in own)
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
-            optimizer.zero_grad()
-        for parameter in self.parameters():  # also those that no optimizer has yet
+            if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:  # which does only what follows
+                optimizer.zero_grad()
+        for parameter in self._parameters:  # also those that no optimizer has yet
             parameter.grad = None
 
     def step(self) -> None:
-        self._adopt_new_groups()
-        self.lr = _rate(self.param_groups[0])
+        self.lr = _rate(self.optimizers[0].param_groups[0])
         for optimizer in self.optimizers:
             optimizer.step()
-        for group in self.param_groups:
-            group[LAST_RATE] = _rate(group)
+            for group in optimizer.param_groups:
+                group[LAST_RATE] = group.get("lr")
 
     def scale_rates(self, factor: float) -> None:
         """Sets each rate to this share of its first value."""
         self.factor = factor
         for group in self.param_groups:
-            if FIRST in group:
-                self._scale(group)
-        self.lr = _rate(self.param_groups[0])
-
-    @property
-    def has_own_schedule(self) -> bool:
-        """Whether a torch scheduler is attached, or something has changed a rate since the last step."""
-        return any(
-            "initial_lr" in each or _rate(each) != each.get(LAST_RATE, _rate(each)) for each in self.param_groups
-        )
+            if "initial_lr" in group or (LAST_RATE in group and group[LAST_RATE] != group.get("lr")):
+                self.has_own_schedule = True  # a torch scheduler, or a change since the last step
+            self._scale(group)
+        self.lr = _rate(self.optimizers[0].param_groups[0])
 
     def _scale(self, group: dict[str, Any]) -> None:
-        if self.factor is not None and (peak := group[FIRST].get("lr")) is not None:
+        if self.factor is not None and FIRST in group and (peak := group[FIRST]["lr"]) is not None:
             group["lr"] = group[LAST_RATE] = peak * self.factor
 
-    def _adopt_new_groups(self) -> None:
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                if FIRST not in group:
-                    names = inspect.signature(type(optimizer)).parameters.keys() & group.keys() - {"params"}
-                    settings = {name: group[name] for name in sorted(names) if not torch.is_tensor(group[name])}
-                    group[FIRST] = settings | {"lr": _rate(group)}
-                    self._scale(group)
+    def _adopt(self, group: dict[str, Any], optimizer: Any) -> None:
+        names = inspect.signature(type(optimizer)).parameters.keys() & group.keys() - {"params"}
+        settings = {name: group[name] for name in sorted(names) if not torch.is_tensor(group[name])}
+        group[FIRST] = settings | {"lr": _rate(group)}
+        self._scale(group)
 
     def state_dict(self) -> dict[str, Any]:
-        self._adopt_new_groups()
+        self.look_again()
         names = {id(each): plain_name(name) for name, each in self.task.named_parameters()}
         state = {}
         for index, optimizer in enumerate(self.optimizers):

@@ -27,12 +27,12 @@ def build_schedule(settings: Schedule, optimizers: dict[str, OptimizerGroup], st
 
     def adjust(step: float) -> None:
         nonlocal has_warned
-        if not has_warned and any(optimizer.has_own_schedule for optimizer in optimizers.values()):
-            has_warned = True
-            warn(f"the {settings.kind} schedule overwrites the rates that the task sets: use schedule.kind=none")
         adjust_unit(step)
         for optimizer in optimizers.values():
             optimizer.scale_rates(unit.param_groups[0]["lr"])
+            if optimizer.has_own_schedule and not has_warned:
+                has_warned = True
+                warn(f"the {settings.kind} schedule overwrites the rates that the task sets: use schedule.kind=none")
 
     return adjust
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..utils import is_distributed, is_main_process, warn
 from ..utils.gradients import total_norm
 from ..utils.processes import as_vector, from_each_process
-from ..utils.weights import put_back
+from ..utils.weights import list_tensors, put_back
 
 BUCKET = 1 << 24  # numbers in one collective, which need as much memory again
 NONE, DENSE, SPARSE = 0, 1, -1
@@ -79,6 +79,8 @@ class Buffers:
         self.passes, self.has_warned = 0, False
 
     def current(self) -> dict[str, Tensor]:
+        if not list_tensors(self.model, "_buffers"):
+            return {}
         buffers = dict(self.model.named_buffers())
         if buffers.keys() - self.is_saved.keys():
             saved = self.model.state_dict()

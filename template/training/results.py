@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,9 +16,9 @@ Sums = dict[str, tuple[Any, Any]]  # each metric's total and count
 
 def means_of(metrics: Any, task: Task) -> Sums:
     """The terms of a loss are under loss/NAME, and there is then no `loss`. Totals are at least float32."""
-    if isinstance(metrics, Mapping) and "loss" in metrics:
+    if isinstance(metrics, dict) and "loss" in metrics:
         means = {name: value for name, value in metrics.items() if not isinstance(value, Collect)}
-        if isinstance(means.get("loss"), Mapping):
+        if isinstance(means.get("loss"), dict):
             means = {TERM + name: term for name, term in means.pop("loss").items()} | means
         if all(isinstance(mean, Mean) and getattr(mean.total, "ndim", 0) == 0 for mean in means.values()):
             return {name: (_widened(total), count) for name, (total, count) in means.items()}

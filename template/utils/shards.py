@@ -6,7 +6,7 @@ from torch import Tensor, empty_like
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # importing DTensor would slow every start
+    return type(tensor).__name__ == "DTensor"  # importing it would slow every start
 
 
 def local_part(tensor: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .shards import local_part, shard_like
-from .weights import keeping, named_tensors, plain_name, unwrap
+from .weights import keeping, list_tensors, named_tensors, plain_name, unwrap
 
 Decay = Literal["constant", "warmup", "cosine"]
 # Where a tensor lives rather than the tensor itself, which `.to()` and FSDP replace.
@@ -134,7 +134,8 @@ class WeightEMA(_Decaying):
         self._set_decay(decay, schedule, steps)
         self.model = unwrap(model)
         self._averages: dict[str, Tensor] = {}
-        self._pairs()
+        self._layout: list[tuple[int, torch.Size]] = []
+        self._found = self._pairs()
 
     def _pairs(self) -> dict[str, tuple[Tensor, Tensor]]:
         """The model as it is now. A weight that is new begins its own average."""
@@ -149,7 +150,10 @@ class WeightEMA(_Decaying):
 
     @torch.no_grad()
     def update(self, done: float | None = None) -> None:
-        _blend(list(self._pairs().values()), 1 - self.current_decay(done))
+        tensors = list_tensors(self.model, "_parameters", "_buffers")
+        if (layout := [(id(each), each.shape) for each in tensors]) != self._layout:
+            self._layout, self._found = layout, self._pairs()
+        _blend(list(self._found.values()), 1 - self.current_decay(done))
         self.updates += 1
 
     @contextmanager

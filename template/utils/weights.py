@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -39,6 +39,15 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers. A tied one is there once."""
     return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def list_tensors(model: nn.Module, *kinds: Literal["_parameters", "_buffers"]) -> list[Tensor]:
+    """As `parameters()` or `buffers()` but with repeats, and ten times as quick, so that each step can look anew."""
+    modules = [model]
+    for module in modules:
+        if module._modules:
+            modules += [child for child in module._modules.values() if child is not None]
+    return [each for module in modules for kind in kinds for each in vars(module)[kind].values() if each is not None]
 
 
 def host_copy(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from ..launching import ROOT, command, summary
+from ..launching import ROOT, command, launcher, summary
 
 pytestmark = pytest.mark.slow
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
@@ -48,7 +48,8 @@ def generate(source, output, *answers, **options):
 
 
 def contents(project):
-    return {str(path.relative_to(project)): path.read_text("utf-8") for path in project.rglob("*") if path.is_file()}
+    files = [path for path in project.rglob("*") if path.is_file() and path.suffix != ".png"]
+    return {str(path.relative_to(project)): path.read_text("utf-8") for path in files}
 
 
 def test_every_way_in_gives_the_same_files(repository, tmp_path):
@@ -82,18 +83,24 @@ def test_cruft_carries_a_later_change_into_a_project(repository, tmp_path):
     assert (project / "deep_sea" / "task.py").read_text().endswith("# see deep_sea.utils\n")
 
 
-@pytest.mark.parametrize("examples", ["all", "none"])
+@pytest.mark.parametrize("examples", ["all", "none", "blank"])
 def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
-    name = "Deep Sea" if examples == "none" else "Études of a Very Long Name for Deep-Sea Research"
+    name = "Deep Sea" if examples != "all" else "Études of a Very Long Name for Deep-Sea Research"
     odd = 'Zoë "Z" O\'Neil \\ 🌊'
     answers = [f"project_name={name}", f"examples={examples}", f"author={odd}", f"description={odd}"]
     project = generate(repository, tmp_path / "new", *answers, f"license={'none' if examples == 'all' else 'MIT'}")
     files = contents(project)
     about = tomllib.loads(files["pyproject.toml"])["project"]
     assert (about["authors"], about["description"]) == ([{"name": odd}], odd)
-    assert (odd in files.get("LICENSE", "")) == ("license" in about) == (examples == "none")
-    traces = re.findall(r"(?i)byol|fine-?tun|speedrun|transformers|pillow|muon|gpt|\blm\b", "".join(files.values()))
+    assert (odd in files.get("LICENSE", "")) == ("license" in about) == (examples != "all")
+    traces = re.findall(
+        r"(?i)byol|fine-?tun|speedrun|transformers|pillow|muon|gpt|gymnasium|\blm\b", "".join(files.values())
+    )
     assert bool(traces) == (examples == "all"), traces
+    leftovers = re.findall(
+        r"compat|release 0\.1|pyarrow|import datasets|datasets[>=]|tables/|TableTask", "".join(files.values())
+    )
+    assert bool(leftovers) == (examples != "blank"), leftovers
     for name, text in files.items():
         for link in re.findall(r"\]\((?!http)([^)#]+)", text) if name.endswith(".md") else []:
             assert (project / name).parent.joinpath(link).exists(), (name, link)
@@ -101,10 +108,17 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
     command("ruff", "check", cwd=project).ok()
     command("ruff", "format", "--check", cwd=project).ok()
     command("pytest", "-k", "can_be_turned_off", cwd=project).ok()  # collects all, and needs the tests' own files
-    command("python", "train.py", f"run.dir={run}", cwd=project).ok()
+    command("lint-imports", cwd=project).ok()
+    command(
+        *(launcher("multi_cpu") if examples == "blank" else ["python", "train.py"]), f"run.dir={run}", cwd=project
+    ).ok()
     assert summary(run)["metrics"]["val/accuracy"] >= 0.97
-    if examples == "none":
+    if examples != "all":
         command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", cwd=project).ok()
+    if examples == "none":  # with the released script, as after `cruft update`
+        released = (ROOT / "tests/system/release/scripts/train.py").read_text()
+        (project / "train.py").write_text(released.replace("from template.", "from deep_sea."))
+        command("python", "train.py", "train.steps=5", cwd=project).ok()
 
 
 @pytest.mark.parametrize("name", ["3D Vision", "class", "Torch", "json", "Data"])

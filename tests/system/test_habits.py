@@ -287,13 +287,12 @@ def test_an_edit_to_the_step_reaches_training_and_the_overfit_check_on_any_layou
     penalty = """
                     (slope,) = torch.autograd.grad(loss, x, create_graph=True)
                     loss = loss + slope.square().sum() * 0.1
-                    gradients.scale(loss).backward()
-"""
+                    loss.backward(gradients.weight)"""
     noise = """                    for parameter in task.parameters():
                         parameter.grad += torch.randn_like(parameter) * NOISE
                     optimizer.step()
 """
-    source = source.replace("\n                    gradients.scale(loss).backward()\n", penalty)
+    source = source.replace("\n                    loss.backward(gradients.weight)", penalty)
     source = source.replace("                    optimizer.step()\n", noise)
     source = source.replace(
         "with accelerator.autocast():", "x = inputs['x'].requires_grad_()\n" + " " * 20 + "if True:"
