@@ -4,7 +4,7 @@ task:
   environment: Pendulum-v1 # or any other with continuous actions
 
 model:
-  width: 256 # of the actor and of each critic
+  width: 128 # of the actor and of each critic
 
 data:
   path: null
@@ -14,7 +14,7 @@ optim:
   lr: 1e-3
 
 train:
-  steps: 7000
+  steps: 8000
   batch_size: 256
 
 schedule:

@@ -59,7 +59,7 @@ class Task(nn.Module):
         self.is_restored = assets is not None  # if so, saved weights will replace those of `build_model`
         values = configuration.flatten(config.model_dump(mode="json"))
         choices = {key: values[key] for key in self.prepared_from}
-        self.assets = self.prepare() | {"prepared_from": choices} if assets is None else assets
+        self.assets: dict[str, Any] = self.prepare() | {"prepared_from": choices} if assets is None else assets
         for key, value in self.assets.get("prepared_from", {}).items():
             if choices.get(key, value) != value:
                 raise UserError(f"{key} is {choices[key]}, but the trained weights need {value}")
