@@ -7,6 +7,7 @@ import tempfile
 import time
 import timeit
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -67,15 +68,12 @@ def late_batch() -> list[list[Any]]:
     return [compare("first batch at step 1,000,000 against step 0, µs", cost(1_000_000), cost(0))]
 
 
-def checkpoint_stall() -> list[list[Any]]:
-    model = torch.nn.Sequential(*(torch.nn.Linear(1607, 1607) for _ in range(48)))  # 124M parameters
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    model(torch.ones(1607)).sum().backward()
-    optimizer.step()
+def _time_saves(parts: dict[str, Any]) -> tuple[float, float]:
+    """The least stall of training, and the least time for the whole save."""
     stalls, saves = [], []
     with tempfile.TemporaryDirectory(dir=ROOT) as folder:
         Path(folder, "metrics.jsonl").touch()
-        checkpoints = Checkpoints(Path(folder), {"task": model, "optimizer": optimizer}, keep=1)
+        checkpoints = Checkpoints(Path(folder), parts, keep=1)
         for step in range(3):
             start = time.perf_counter()
             checkpoints.save(step, latest=True, best=False)
@@ -86,7 +84,24 @@ def checkpoint_stall() -> list[list[Any]]:
                 stall += gap if gap > 0.01 else 0
             stalls.append(stall)
             saves.append(now - start)
-    return [compare("stall against the whole save of 124M parameters with AdamW, s", min(stalls), min(saves))]
+    return min(stalls), min(saves)
+
+
+def checkpoint_stall() -> list[list[Any]]:
+    model = torch.nn.Sequential(*(torch.nn.Linear(1607, 1607) for _ in range(48)))  # 124M parameters
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model(torch.ones(1607)).sum().backward()
+    optimizer.step()
+    times = _time_saves({"task": model, "optimizer": optimizer})
+    return [compare("stall against the whole save of 124M parameters with AdamW, s", *times)]
+
+
+def replay_buffer_stall() -> list[list[Any]]:
+    sizes = {"state": 17, "action": 6, "reward": 1, "after": 17, "goes_on": 1}
+    memory = {name: np.ones((1_000_000, size), np.float32) for name, size in sizes.items()}
+    copying = min(timeit.repeat(lambda: [each.copy() for each in memory.values()], number=1, repeat=3))
+    stall, _ = _time_saves({"data": SimpleNamespace(state_dict=lambda: memory)})
+    return [compare("stall for a replay buffer of a million transitions against copying it, s", stall, copying)]
 
 
 def start_up() -> list[list[Any]]:
@@ -154,4 +169,6 @@ def million_steps() -> None:
 
 
 def run() -> None:
-    print_table(HEADER, [*autoclip(), *late_batch(), *checkpoint_stall(), *start_up(), *table_size()])
+    print_table(
+        HEADER, [*autoclip(), *late_batch(), *checkpoint_stall(), *replay_buffer_stall(), *start_up(), *table_size()]
+    )

@@ -15,9 +15,10 @@ from template.task import build_task
 from template.training.muon import orthogonalise
 
 from . import stand_ins
-from .launching import curve, script, summary, train
+from .launching import curve, outcome, script, start, summary, train
 
-IMAGE, LM, FINETUNE, BYOL = (f"--config=configs/{name}.yaml" for name in ("image", "lm", "finetune", "byol"))
+NAMES = ("image", "lm", "finetune", "byol", "sac", "flow")
+IMAGE, LM, FINETUNE, BYOL, SAC, FLOW = (f"--config=configs/{name}.yaml" for name in NAMES)
 
 
 def test_images_of_mixed_sizes_and_modes_train_and_a_broken_one_is_named(run, tmp_path):
@@ -69,8 +70,8 @@ def test_lm_evaluates_every_character_but_the_first_and_prints_samples(run, tmp_
     task = load_task(run)
     tokens = torch.tensor(task.tokenizer.encode(text)).long()
     losses = []
-    for start in range(0, len(text) - 1, 64):
-        window = tokens[start : start + 65]
+    for first in range(0, len(text) - 1, 64):
+        window = tokens[first : first + 65]
         losses += torch.nn.functional.cross_entropy(task.model(window[None, :-1])[0], window[1:], reduction="none")
     assert summary(run)["val_count"] == len(text) - 1 and "val/sample:" in result.out
     assert curve(run, "val/loss")[-1] == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
@@ -117,3 +118,37 @@ def test_finetuning_lowers_the_loss_that_transformers_computes_for_the_export(ru
     shutil.rmtree(tmp_path / "tiny")
     script("predict.py", run, tmp_path / "val.jsonl", "--output", tmp_path / "out.csv").ok()
     assert (tmp_path / "out.csv").read_text().startswith("prompt,response,prediction")
+
+
+def test_sac_killed_in_an_episode_ends_with_the_bits_of_an_unbroken_run(run, tmp_path):
+    settings = [SAC, *stand_ins.sac(tmp_path), "train.steps=400", "checkpoint.every=70", "log.every=10"]
+    train(tmp_path / "unbroken", *settings).ok()
+    start(run, *settings).reach(run, 160).kill()
+    train(run, *settings).ok()
+    resumed_at = json.loads((run / "launches.jsonl").read_text().splitlines()[1])["step"]
+    assert resumed_at and (resumed_at + 100) % 200 and outcome(run) == outcome(tmp_path / "unbroken")
+    assert json.loads(script("eval.py", run).ok().out)["val/return"] == curve(run, "val/return")[-1]
+
+
+def test_sacs_policy_has_the_density_that_torch_gives(tmp_path):
+    task = build_task(load_config(["configs/sac.yaml"], ["task.environment=MountainCarContinuous-v0"]))
+    state, noise = torch.randn(5, 2), torch.randn(5, 1)
+    mean, log_spread = task.model(state).chunk(2, 1)
+    squashed = torch.distributions.TransformedDistribution(
+        torch.distributions.Normal(mean, log_spread.exp()), torch.distributions.TanhTransform()
+    )
+    action, log_density = task.policy(state, noise)
+    torch.testing.assert_close(log_density, squashed.log_prob(action)[:, 0], atol=1e-3, rtol=1e-3)
+    train(tmp_path / "run", SAC, "task.environment=CartPole-v1").refused("continuous")
+
+
+def test_flow_learns_to_draw_each_class_from_the_model_and_from_the_ema(run, tmp_path):
+    for name, colour in [("blue", (0, 0, 255)), ("red", (255, 0, 0))]:
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for number in range(20):
+            Image.new("RGB", (5, 5), colour).save(tmp_path / "images" / name / f"{number}.png")
+    settings = ["train.steps=150", "train.batch_size=16", "model.width=16", "optim.lr=1e-2", "task.samples=3"]
+    train(run, FLOW, f"data.path={tmp_path / 'images'}", *settings).ok()
+    for prefix in ("val", "val_ema"):
+        grid = np.asarray(Image.open(run / "media" / prefix / "samples" / "step-150.png"))
+        assert grid.shape == (10, 15, 3) and [grid[:5].mean((0, 1)).argmax(), grid[5:].mean((0, 1)).argmax()] == [2, 0]

@@ -1,20 +1,24 @@
 """Runs the `sh` and `python` blocks of the docs, in a generated project."""
 
+import math
 import random
 import re
 
+import numpy as np
 import pytest
 
-from ..launching import ROOT, command, summary
+from ..launching import ROOT, command, curve, summary
 from .test_generation import generate, repository  # noqa: F401
 
-PAGES = ["README.md", "docs/your-task.md", "docs/data.md", "docs/cluster.md", "docs/exactness.md", "docs/utilities.md"]
+PAGES = ["your-task", "recipes", "the-step", "evaluation", "data", "cluster", "exactness", "utilities", "experiments"]
+KINDS = [("README.md", "none"), ("README.md", "blank")]
+KINDS += [(f"docs/{page}.md", "none" if page == "data" else "blank") for page in PAGES]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [*PAGES, "docs/experiments.md"])
-def test_the_commands_of_a_page_work(page, repository, tmp_path):  # noqa: F811
-    project, generator = generate(repository, tmp_path / "new", "examples=none"), random.Random(0)
+@pytest.mark.parametrize(("page", "examples"), KINDS)
+def test_the_commands_of_a_page_work(page, examples, repository, tmp_path):  # noqa: F811
+    project, generator = generate(repository, tmp_path / "new", f"examples={examples}"), random.Random(0)
     for name in ("flats.csv", "more-flats.csv"):
         sizes = [generator.uniform(20, 120) for _ in range(100)]
         (project / name).write_text("area,price\n" + "".join(f"{size},{size * 3}\n" for size in sizes))
@@ -27,6 +31,17 @@ def test_the_commands_of_a_page_work(page, repository, tmp_path):  # noqa: F811
             command(*{"sh": ["bash", "-e"], "python": ["python"]}[language], "-c", code, cwd=project).ok()
     if "your-task" in page:
         assert summary(project / "runs" / "dqn")["metrics"]["val/start_value"] == pytest.approx(0.9**6, abs=0.02)
+    if "recipes" in page:
+        check_recipes(project / "runs")
+
+
+def check_recipes(runs):
+    last = {run.name: summary(run)["metrics"] for run in runs.iterdir()}
+    assert last["gan"]["train/generator/loss"] < 3 and 0.3 < last["gan"]["train/critic/loss"] < 2 * math.log(2) + 0.1
+    assert last["contrastive"]["val/loss"] < math.log(64) - 0.5
+    assert last["terms"]["train/loss"] == last["terms"]["train/loss/labelled"] + last["terms"]["train/loss/entropy"]
+    assert np.mean(curve(runs / "weighted", "train/zeros")) == pytest.approx(0.5, abs=0.03)
+    assert last["plateau"]["lr"] < 6e-3 / 4 and last["auroc"]["val/auroc"] > 0.97
 
 
 def test_links_lead_somewhere_and_settings_exist():
@@ -38,7 +53,6 @@ def test_links_lead_somewhere_and_settings_exist():
         for link in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (page.parent / link).exists(), (page.name, link)
         sections = "run|task|data|train|schedule|clip|ema|eval|checkpoint|log|wandb|distributed"
-        named = set(
-            re.findall(rf"[` ]((?:{sections})\.(?!py|json|model|assets|safetensors|update|sbatch)[a-z_\d]+)[`=]", text)
-        )
+        code = "py|json|model|assets|safetensors|update|sbatch|batches|news|record|advance|begin"
+        named = set(re.findall(rf"[` ]((?:{sections})\.(?!{code})[a-z_\d]+)[`=]", text))
         assert named <= keys, page.name

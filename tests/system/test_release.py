@@ -5,6 +5,10 @@ import shutil
 
 import pytest
 
+from template.compat.batches import NEW_KEYS
+from template.config import flatten, load_config
+from template.utils import load_config_from_yaml
+
 from .. import stand_ins
 from ..launching import ROOT, assert_close, curve, script, summary, train
 
@@ -92,3 +96,25 @@ def test_a_finished_run_opens_and_can_be_trained_longer(layout, run):
         assert json.loads(script("eval.py", run, "--weights", weights).ok().out)[key] < curve(run, key)[0]
     train(run, *settings, "train.steps=40", "run.allow_changes=true").ok()
     assert len(curve(run)) == 8 and curve(run)[-1] < curve(run)[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        (["schedule.kind=none"], "schedule.kind=none"),
+        (["eval.splits=[]"], "eval.splits"),
+        (["train.decay_all=true"], "train.decay_all"),
+        (["checkpoint.keep_every=5"], "checkpoint.keep_every"),
+        (["task._target_=tests.system.algorithms.GAN", "data.path=null"], "phases (judge, forger)"),
+        (["task._target_=tests.system.algorithms.Online", "data.path=null"], "data without a length"),
+    ],
+)
+def test_the_released_loop_refuses_what_it_would_ignore(settings, name, run):
+    old("train.py", *settings, f"run.dir={run}").refused("release 0.1", name)
+    assert not run.exists()
+
+
+def test_every_key_that_the_released_loop_ignores_is_among_those_it_refuses():
+    released = flatten(load_config_from_yaml(RELEASE / "runs" / "one-stopped" / "config.yaml"))
+    today = flatten(load_config([RELEASE / "runs" / "one-stopped" / "config.yaml"]).model_dump())
+    assert {key: today[key] for key in today.keys() - released} == NEW_KEYS

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from template.utils import EMA, FreezeParameters, soft_update
+from template.utils import EMA, FreezeParameters, WeightEMA, soft_update
 
 
 def filled(value, dtype=torch.float32):
@@ -73,3 +73,28 @@ def test_freezing_takes_a_generator_and_restores_each_flag_after_an_exception():
         assert not model(torch.ones(1)).requires_grad
         raise KeyError
     assert (model.weight.requires_grad, model.bias.requires_grad) == (True, False)
+
+
+def masked():
+    model = filled(0)
+    model.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+    return model
+
+
+def test_a_mask_survives_in_a_target():
+    source, target = masked(), masked()
+    ema = EMA(source, 0.5)
+    source.mask[0] = 4
+    soft_update(target, source, 0.25), ema.update()
+    assert (target.mask.tolist(), ema.module.mask.tolist()) == ([1, -math.inf], [4, -math.inf])
+
+
+def test_weight_ema_lends_the_model_its_average_and_gives_the_exact_weights_back():
+    model = filled(0.1)
+    ema, twin = WeightEMA(model, 0.9, "warmup"), EMA(model, 0.9, "warmup")
+    for value in (1 / 3, 7.7):
+        fill(model, value)
+        ema.update(), twin.update()
+    with ema.applied():
+        torch.testing.assert_close(model.state_dict(), twin.module.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), filled(7.7).state_dict(), rtol=0, atol=0)

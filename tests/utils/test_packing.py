@@ -1,0 +1,60 @@
+import collections
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load, save
+
+from template.utils import UserError
+from template.utils.packing import pack, unpack
+
+Transition = collections.namedtuple("Transition", "state action reward more")
+
+
+def through_files(state):
+    packed, tensors = pack(state)
+    stored = load(save({name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}))
+    return unpack(json.loads(json.dumps(packed)), stored.__getitem__)
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"a/b": torch.ones(1), "a": {"b": torch.zeros(1)}, "$tensor": "a/b"},
+        {(1, "x"): [None, True, 2**100, -float("inf"), "é", b"\0\xff"], 3: {1, 2}},
+        [np.float32(0.1), np.int64(3), np.bool_(True), np.arange(6, dtype=np.uint16).reshape(2, 3).T, np.zeros((0, 2))],
+        [
+            np.array(["a", "bc"]),
+            np.array([(1, 2.0)], [("x", "i4"), ("y", "f8")]),
+            np.array(1j),
+            np.arange(3, dtype=">i4"),
+        ],
+        [torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.complex128), torch.ones(2).bfloat16()],
+        collections.deque([1, 2], maxlen=3),
+        np.random.default_rng(0).bit_generator.state,
+        [[n, 0.5, "x", (n,)] for n in range(200)],
+        [{"x": torch.full([2], n), "ragged": np.zeros(n % 3)} for n in range(200)],
+    ],
+)
+def test_a_state_comes_back_as_it_was(state):
+    assert repr(through_files(state)) == repr(state)
+
+
+def test_a_long_list_of_transitions_is_a_few_arrays():
+    memory = collections.deque(Transition(np.full(3, n), n % 2, n / 7, {"over": n > 9}) for n in range(5000))
+    packed, tensors = pack(memory)
+    assert len(json.dumps(packed)) < 2000 and len(tensors) < 10
+    last = through_files(memory)[-1]
+    assert (last.state.tolist(), last.action, last.reward, last.more) == ([4999] * 3, 1, 4999 / 7, {"over": True})
+
+
+def test_arrays_are_not_copied():
+    array = np.zeros((4, 2), np.float32)
+    assert pack({"memory": array[:3]})[1]["memory"].data_ptr() == array.ctypes.data
+
+
+@pytest.mark.parametrize("value", [object(), np.array([None]), range(3)])
+def test_what_needs_a_pickle_is_named(value):
+    with pytest.raises(UserError, match="outer/0/inner is a"):
+        pack({"outer": [{"inner": value}]})
