@@ -2,6 +2,8 @@
 task:
   _target_: template.tasks.sac.SoftActorCritic
   environment: Pendulum-v1 # or any other with continuous actions
+  discount: 0.98 # these two suit its short episodes
+  tau: 0.02
 
 model:
   width: 128 # of the actor and of each critic
@@ -11,14 +13,14 @@ data:
 
 optim:
   _target_: torch.optim.Adam
-  lr: 1e-3
+  lr: 2e-3
 
 train:
-  steps: 8000
+  steps: 6000
   batch_size: 256
 
 schedule:
-  kind: constant
+  kind: wsd
   warmup: 0
 
 clip:

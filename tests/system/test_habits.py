@@ -22,7 +22,7 @@ from .habits import LIKE_A_PLAIN_LOOP, SETTINGS, STEPS, plain_loop
 
 
 def words(habit, *more):
-    return [f"task._target_={habits.__name__}.{habit.__name__}", *SETTINGS, *more]
+    return [f"task._target_={habit.__module__}.{habit.__name__}", *SETTINGS, *more]
 
 
 def here(run, habit, *more):
