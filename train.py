@@ -11,9 +11,9 @@ from template.api import (
     build_accelerator,
     build_optimizers,
     build_schedule,
+    compile_if_asked,
     open_run,
     parse_command_line,
-    prepare_model,
 )
 from template.utils import AutoGradClipper, GlobalTimer, GradClipper, WeightEMA, exclude_from_timer, run_script
 
@@ -26,7 +26,7 @@ def train(config: Config) -> dict[str, Any]:
             return run.finish()
         config, task, progress = run.config, run.task, run.progress
 
-        model = prepare_model(task, accelerator, config.distributed, config.train.compile)  # FSDP, torch.compile
+        model = compile_if_asked(task, accelerator, config.train.compile)  # the task is on its device, or sharded
         optimizers = build_optimizers(task)  # by phase; most tasks have only one, named ""
         adjust_lr = build_schedule(config.schedule, optimizers, progress.length)
         clippers = {phase: build_clipper(optimizer, config.clip) for phase, optimizer in optimizers.items()}

@@ -1,5 +1,5 @@
 # FSDP2: weights, gradients, optimizer state and the EMA are sharded over the processes, on GPUs or on the CPU.
-# training/hardware.py does the sharding, by the items of the model's ModuleLists. Of fsdp_config it reads only these.
+# Each key that `accelerate config` writes is obeyed or refused by name: see docs/large-models.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

@@ -5,11 +5,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import growth, loop_cost, sac, time_to_loss
+from . import growth, loop_cost, memory, sac, time_to_loss
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
-    "--only", choices=["loop", "growth", "loss", "million", "sac"], help="the last two run only when named"
+    "--only", choices=["loop", "growth", "loss", "million", "sac", "memory"], help="the last three run only when named"
 )
 parser.add_argument("--repeats", type=int, default=3, help="the loop's cost is the best of so many")
 parser.add_argument("--text", type=Path, help="tiny Shakespeare, for the time to a loss")
@@ -24,6 +24,8 @@ with tempfile.TemporaryDirectory() as cache:
         loop_cost.run(args.repeats)
     if args.only in (None, "growth"):
         growth.run()
+    if args.only == "memory":
+        memory.run()
     if args.only == "sac":
         sac.run(args.repeats)
     if args.only == "million":

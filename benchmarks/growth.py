@@ -1,6 +1,7 @@
 """Costs that must not grow with the history, the step, the model or the data."""
 
 import functools
+import json
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import psutil
 import torch
 
 from template.config import load_config
+from template.data.stream import Stream
 from template.run.checkpoints import Checkpoints
 from template.run.files import parse_row, read_json
 from template.task import build_task
@@ -153,6 +155,20 @@ def table_size() -> list[list[Any]]:
     ]
 
 
+def stream_rate() -> list[list[Any]]:
+    """Each process reads all of a stream, so this is the most that a whole job can take from one."""
+    rows = []
+    for characters in (200, 5000):
+        with tempfile.TemporaryDirectory() as folder:
+            line = json.dumps({"text": "x" * characters}) + "\n"
+            for shard in range(4):
+                Path(folder, f"{shard}.jsonl").write_text(line * 15_000)
+            draws = Stream(load_config(overrides=[f"data.path={folder}", "data.streaming=true"])).draws(1000, None)
+            rate = 50_000 / timeit.timeit(functools.partial(next, draws), number=50)
+        rows.append([characters, rate, rate * characters / 1e6])
+    return rows
+
+
 def million_steps() -> None:
     with tempfile.TemporaryDirectory() as folder:
         memory = watched(Path(folder), "train.steps=1000000", "model.width=8", "model.depth=1", "log.every=1000")
@@ -172,3 +188,4 @@ def run() -> None:
     print_table(
         HEADER, [*autoclip(), *late_batch(), *checkpoint_stall(), *replay_buffer_stall(), *start_up(), *table_size()]
     )
+    print_table(["characters in a row of a stream", "rows a second", "MB a second"], stream_rate())

@@ -11,10 +11,10 @@ PACKAGE, KIND = ANSWERS["package_name"], ANSWERS["examples"]
 
 FILES = """
 .github/workflows/test.yml .gitignore Makefile constraints.txt pyproject.toml
-train.py eval.py predict.py sweep.py report.py template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
+train.py eval.py plan.py predict.py sweep.py report.py template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
 accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
 docs/cluster.md docs/evaluation.md docs/exactness.md docs/experiments.md docs/recipes.md docs/the-step.md
-docs/utilities.md docs/your-task.md
+docs/large-models.md docs/utilities.md docs/your-task.md
 """
 # A project may lack these parts: their files, and in other files the lines from `PART: begin` to `PART: end`.
 PARTS = {

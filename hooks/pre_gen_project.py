@@ -6,7 +6,7 @@ import re
 import sys
 
 ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
-OWN_NAMES = "accelerate_configs configs conftest data docs eval predict report runs slurm sweep sweeps tests train"
+OWN_NAMES = "accelerate_configs configs conftest data docs eval plan predict report runs slurm sweep sweeps tests train"
 # What the project's dependencies install.
 LIBRARIES = """
 accelerate aiohttp annotated_doc annotated_types anyio arrow ast_serialize binaryornot build certifi

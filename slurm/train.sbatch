@@ -19,7 +19,8 @@ if [ -n "$SWEEP_CONFIGS" ]; then set -- --config "$SWEEP_CONFIGS/$SLURM_ARRAY_TA
 export RUN_DIR_LINK=runs/.slurm-$job
 if [ "${SLURM_RESTART_COUNT:-0}" = 0 ]; then rm -f "$RUN_DIR_LINK"; fi
 
-srun --kill-on-bad-exit python train.py "$@"
+# In Slurm 22.05 to 23.02, srun does not take --cpus-per-task over from sbatch.
+srun --kill-on-bad-exit ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} python train.py "$@"
 
 # A cancelled run saves and stops too, but its job is no longer running.
 if grep -qs '"status": "stopped"' "$RUN_DIR_LINK/summary.json" && [ "$(squeue -h -j "$job" -o %T)" = RUNNING ]; then

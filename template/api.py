@@ -2,11 +2,12 @@
 
 from .config import Config, load_config, parse_command_line
 from .run.opening import open_run
+from .run.sketching import sketch_task
 from .run.using import evaluate_run, predict_run
 from .run.weights import load_task
 from .study.commands import compare_runs, run_sweep
 from .training.accumulation import Accumulator
-from .training.layout import build_accelerator, prepare_model
+from .training.layout import build_accelerator, compile_if_asked
 from .training.phases import build_optimizers
 from .training.rates import build_schedule
 
@@ -17,12 +18,13 @@ __all__ = [
     "build_optimizers",
     "build_schedule",
     "compare_runs",
+    "compile_if_asked",
     "evaluate_run",
     "load_config",
     "load_task",
     "open_run",
     "parse_command_line",
     "predict_run",
-    "prepare_model",
     "run_sweep",
+    "sketch_task",
 ]

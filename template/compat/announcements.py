@@ -7,7 +7,7 @@ from accelerate import Accelerator
 
 from ..run.display import layout_of, say_header, say_summary
 from ..run.files import read_json
-from ..training.layout import is_fsdp
+from ..training.sharding import is_fsdp
 from ..utils import get_param_count
 from .batches import Batches
 

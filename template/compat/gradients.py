@@ -12,8 +12,8 @@ from ..config import Config
 from ..data.loader import Batch
 from ..task import Task
 from ..training.guard import Guard
-from ..training.layout import is_fsdp
 from ..training.replicas import Buffers, take_from_main
+from ..training.sharding import is_fsdp
 from ..utils import warn
 from ..utils.gradients import local_gradients, total_norm
 from ..utils.processes import sum_over_processes

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from ..config import Config
 from ..task import Task
-from ..training.layout import blocks, build_accelerator, is_fsdp, shard, wants_fsdp, wants_recomputing
-from ..training.recomputing import recompute_in_backward
+from ..training.launcher import read_layout
+from ..training.layout import build_accelerator
+from ..training.recomputing import recompute_blocks
 from ..training.replicas import Buffers
 from ..training.replicas import take_from_main as share_buffers
+from ..training.sharding import blocks, is_fsdp, make_mesh, shard
 from ..utils import EMA, set_seed
 
 __all__ = ["blocks", "distribute", "is_fsdp", "saved_buffers", "set_up", "share_buffers"]
@@ -28,12 +30,12 @@ def set_up(config: Config) -> Accelerator:
 
 def distribute(task: Task, ema: EMA | None, accelerator: Accelerator, config: Config) -> nn.Module:
     """Returns the module to call in training. Calling the task itself would skip the gradient sync."""
-    if wants_recomputing(config.distributed):
-        for block in blocks(task) or [task.model]:
-            recompute_in_backward(block)
-    if wants_fsdp(config.distributed):
+    layout = read_layout(config.distributed)
+    if layout.recomputes:
+        recompute_blocks(task)
+    if layout.fsdp:
         for module in [task, ema.module] if ema else [task]:
-            shard(module, accelerator)
+            shard(module, make_mesh(accelerator.device, 1), layout._replace(has_unused=False))
         if accelerator.native_amp:
             vars(task)["forward"] = accelerator.autocast()(task.forward)
         model: Any = task

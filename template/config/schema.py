@@ -135,6 +135,7 @@ class Wandb(Section):
 class Distributed(Section):
     timeout: Seconds = Field(600, description="How long to wait for another process.")
     fsdp: bool = Field(False, description="Shard the model, as accelerate_configs/fsdp.yaml does.")
+    replicas: int = Field(1, ge=1, description="Under FSDP, so many groups of processes each shard one copy.")
     activation_checkpointing: bool = Field(False, description="Recompute each block in the backward pass.")
     find_unused_parameters: bool = Field(False, description="For FSDP, if processes use different parameters.")
 

@@ -27,9 +27,6 @@ def parents_best(checkpoint: Path, best_step: int) -> Path | None:
 
 
 def inherit_best(best: Path, run: Path) -> None:
-    partial = run / BEST / f".partial-{best.name}"
-    partial.mkdir(parents=True, exist_ok=True)
-    for file in best.iterdir():
-        if file.name != checkpoint_format.KEEP:
-            shutil.copyfile(file, partial / file.name)
-    partial.rename(run / BEST / best.name)
+    checkpoint_format.publish(
+        checkpoint_format.duplicate(best, run / BEST / f".partial-{best.name}"), run / BEST / best.name
+    )

@@ -1,55 +1,111 @@
-"""One checkpoint on disk: whole tensors in safetensors, the rest in JSON, and a checksum for both."""
+"""One checkpoint on disk: tensors in a safetensors file for each shard, the rest in JSON, and a checksum of each."""
 
 import hashlib
 import json
 import os
 import shutil
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from safetensors import safe_open
+from torch import Tensor
 
-from ..utils import RunError, UserError
-from ..utils.files import sync
+from ..utils import RunError, UserError, get_rank, is_main_process
+from ..utils.files import sync, write_text
 from ..utils.packing import pack, unpack
-from ..utils.weights import copies_on_main, write_tensors
+from ..utils.shards import Stored, is_sharded, local_part, whole
+from ..utils.tensor_files import host_copy, write_tensors
 
-FORMAT = 1
-TENSORS, STATE, SUMS, KEEP = "tensors.safetensors", "state.json", "SHA256SUMS", "KEEP"
-Snapshot = tuple[dict[str, torch.Tensor], str]
+FORMAT = 2  # format 1 is the case with one shard
+STATE, SUMS, KEEP = "state.json", "SHA256SUMS", "KEEP"
+
+
+class Snapshot(NamedTuple):
+    tensors: dict[str, Tensor]  # this process's
+    state: str
+    shards: int
 
 
 def require_known_format(content: dict[str, Any], path: Path) -> None:
-    if content.get("format") != FORMAT:
-        raise UserError(f"{path} has format {content.get('format')}, and this version reads format {FORMAT}")
+    if content.get("format") not in range(1, FORMAT + 1):
+        raise UserError(f"{path} has format {content.get('format')}, and this version reads up to format {FORMAT}")
+
+
+def shard_name(shard: int) -> str:
+    return f"tensors-{shard}.safetensors" if shard else "tensors.safetensors"
 
 
 def snapshot(state: dict[str, Any]) -> Snapshot:
-    """A copy that training cannot change. Every process must call this, and the main one gets the tensors."""
+    """A copy that training cannot change. Every process must call this. The first shard also has all that is whole."""
     packed, tensors = pack(state)
-    return copies_on_main(tensors), json.dumps({"format": FORMAT, "state": packed})
+    in_rows: dict[str, Any] = {name: each for name, each in tensors.items() if _is_in_rows(each)}
+    shards = next((each.device_mesh.shape[-1] for each in in_rows.values()), 1)
+    own = {name: host_copy(local_part(each)) for name, each in in_rows.items() if get_rank() < shards}
+    for name, tensor in tensors.items():
+        if name not in in_rows:
+            full = whole(tensor)  # such as an optimizer's statistic of each column
+            own |= {name: host_copy(full)} if is_main_process() else {}
+    shapes = {name: list(each.shape) for name, each in in_rows.items()}
+    return Snapshot(own, json.dumps({"format": FORMAT, "shards": shards, "sharded": shapes, "state": packed}), shards)
 
 
-def write(folder: Path, content: Snapshot, for_good: bool = False) -> None:
-    """The folder gets its name only when all of it is on the disk."""
-    partial = folder.with_name(f".partial-{folder.name}")
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        write_tensors(content[0], partial / TENSORS)
-        (partial / STATE).write_text(content[1])
-        (partial / SUMS).write_text(_checksums(partial))
-        if for_good:
-            (partial / KEEP).touch()
-        for path in [*partial.iterdir(), partial]:
-            sync(path)
-        remove(folder)
-        partial.rename(folder)
-        sync(folder.parent)
-    except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise RunError(f"cannot write {folder}: {error.strerror}. Earlier checkpoints are intact.") from None
+def _is_in_rows(tensor: Any) -> bool:
+    return (
+        is_sharded(tensor) and tensor.placements[-1].is_shard(0) and not any(p.is_partial() for p in tensor.placements)
+    )
+
+
+def write(folder: Path, content: Snapshot, launch: str, must_give_up: Callable[[], bool]) -> Path:
+    """Every process calls this. The main one returns a complete folder, for `publish`.
+
+    They tell each other through files, which needs neither the process group nor the launcher to be alive.
+    """
+    partial, shard = folder.with_name(f".partial-{folder.name}-{launch}"), get_rank()
+    if shard < content.shards:
+        partial.mkdir(parents=True, exist_ok=True)
+        write_tensors(content.tensors, file := partial / shard_name(shard))
+        content.tensors.clear()
+        sync(file)
+        write_text(partial / f"{shard}.sum", _checksum(file))
+    if is_main_process():
+        (partial / STATE).write_text(content.state)
+        sync(partial / STATE)
+        words = [partial / f"{each}.sum" for each in range(content.shards)]
+        wait_until(lambda: all(word.exists() for word in words), must_give_up)
+        write_text(partial / SUMS, _checksum(partial / STATE) + "".join(word.read_text() for word in words))
+        for word in words:
+            word.unlink()
+    return partial
+
+
+def wait_until(condition: Callable[[], bool], must_give_up: Callable[[], bool]) -> None:
+    start = time.monotonic()
+    while not condition():
+        if must_give_up():
+            raise RunError("another process failed")
+        time.sleep(min(1, 0.002 + (time.monotonic() - start) / 20))
+
+
+def duplicate(source: Path, partial: Path) -> Path:
+    """As hard links, where the file system has them."""
+    partial.mkdir(parents=True, exist_ok=True)
+    for file in source.iterdir():
+        if file.name != KEEP:
+            try:
+                os.link(file, partial / file.name)
+            except OSError:
+                sync(shutil.copyfile(file, partial / file.name))
+    return partial
+
+
+def publish(partial: Path, folder: Path) -> None:
+    """A folder gets its name only when all of it is on the disk."""
+    sync(partial)
+    remove(folder)
+    partial.rename(folder)
+    sync(folder.parent)
 
 
 def remove(folder: Path) -> None:
@@ -57,25 +113,34 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".partial-{os.getpid()}-{folder.name}")))
 
 
-def is_intact(folder: Path) -> bool:
+def is_intact(folder: Path, share: int = 0, shares: int = 1) -> bool:
+    """Several processes can each check a share of the files."""
     try:
-        return (folder / SUMS).read_bytes() == _checksums(folder).encode()
-    except (FileNotFoundError, NotADirectoryError):
+        lines = (folder / SUMS).read_text(errors="replace").splitlines(keepends=True)
+        names = [STATE, *map(shard_name, range(len(lines) - 1))]
+        if len(lines) != 1 + json.loads((folder / STATE).read_bytes()).get("shards", 1):
+            return False
+        own = list(zip(lines, names, strict=True))[share::shares]
+        return all(line == _checksum(folder / name) for line, name in own)
+    except (FileNotFoundError, NotADirectoryError, ValueError, AttributeError):
         return False
 
 
-def read(folder: Path, part: str) -> Any:
-    """One part of the state, or None if the checkpoint has none of that name."""
+def read(folder: Path, part: str, lazily: bool = False) -> Any:
+    """One part of the state, or None if the checkpoint has none of that name. `lazily`, its tensors are `Stored`."""
     content = json.loads((folder / STATE).read_text())
     require_known_format(content, folder)
-    with safe_open(folder / TENSORS, "pt") as tensors:
-        # A mapped tensor would keep the file on the disk after it is deleted.
-        return unpack(content["state"].get(part), lambda name: tensors.get_tensor(name).clone())
+    files = [folder / shard_name(shard) for shard in range(content.get("shards", 1))]
+    with safe_open(files[0], "pt") as first:
+
+        def find(name: str) -> Stored:
+            if shape := content.get("sharded", {}).get(name):
+                return Stored(name, shape, files)
+            return Stored(name, first.get_slice(name).get_shape(), files[:1])
+
+        return unpack(content["state"].get(part), lambda name: find(name).read(), find if lazily else None)
 
 
-def _checksums(folder: Path) -> str:
-    lines = []
-    for name in (STATE, TENSORS):
-        with (folder / name).open("rb") as file:
-            lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
-    return "".join(lines)
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n"

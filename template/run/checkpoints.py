@@ -1,17 +1,22 @@
 """Saves a run's state in the background, keeps the newest and the best, and finds the one to continue from."""
 
+import math
 import re
+import secrets
 import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..utils import UserError, failures, is_main_process, warn
+from ..utils import RunError, UserError, failures, get_rank, get_world_size, is_main_process, warn
 from ..utils.files import sync
+from ..utils.rendezvous import from_all, from_main, job_has_failed
 from ..utils.weights import load_weights, plain_state
 from . import checkpoint_format
 
@@ -24,23 +29,33 @@ def list_checkpoints(run: Path, *kinds: str) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
+def first_intact(folders: list[Path]) -> Path | None:
+    """All processes must call this, as each checks a share of the files."""
+    return next((folder for folder in folders if all(from_all(partial(_has_own_share, folder)))), None)
+
+
+def _has_own_share(folder: Path) -> bool:
+    return checkpoint_format.is_intact(folder, get_rank(), get_world_size())
+
+
 def newest_intact(run: Path) -> Path | None:
     """Where to continue. The best checkpoint counts too, so that it is never ahead of the run."""
-    for folder in list_checkpoints(run, LATEST, BEST):
-        if checkpoint_format.is_intact(folder):
-            return folder
+    folders = [Path(name) for name in from_main(lambda: list(map(str, list_checkpoints(run, LATEST, BEST))))]
+    newest = first_intact(folders)
+    for folder in takewhile(lambda each: each != newest, folders) if is_main_process() else ():
         aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
         warn(f"{folder} is damaged, so the run continues from before it. It is now {aside.name}")
-    return None
+    return newest
 
 
 def restore(checkpoint: Path, parts: dict[str, Any]) -> None:
     for name, part in parts.items():
         if part is None:
             continue
-        state = checkpoint_format.read(checkpoint, name)
+        lazily = isinstance(part, nn.Module) or getattr(part, "reads_lazily", False)  # then it reads only its rows
+        state = checkpoint_format.read(checkpoint, name, lazily)
         if state is None and name == "ema":  # it was turned on since, and begins at the weights
-            weights = checkpoint_format.read(checkpoint, "task")
+            weights = checkpoint_format.read(checkpoint, "task", lazily)
             state = {f"module.{key}": value for key, value in weights.items()} | {"_extra_state": torch.tensor(0)}
         if state is None and name.startswith("optimizers"):
             warn(f"{checkpoint} has no {name}, so these begin afresh")
@@ -58,35 +73,70 @@ class Checkpoints:
         self.parts = parts
         self.writer = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
+        self.launch = from_main(lambda: secrets.token_hex(4))  # so that no part of an earlier one is taken for ours
+        self.failed_at = math.inf
 
     def save(self, step: int, latest: bool, best: bool) -> None:
         """Returns when the state is copied. Every process must call this."""
         self.wait()
         content = checkpoint_format.snapshot(state_of_parts(self.parts))
-        if is_main_process():
-            self.writing = self.writer.submit(self._write, step, [BEST] * best + [LATEST] * latest, content)
-            failures.clean_ups.append(self.wait)
+        self.writing = self.writer.submit(self._write, step, [BEST] * best + [LATEST] * latest, content)
+        failures.clean_ups.append(self.wait_after_failure)
 
-    def wait(self, *_: object) -> None:
-        writing, self.writing = self.writing, None
-        if writing:
-            failures.clean_ups.remove(self.wait)
+    def wait(self) -> None:
+        """Ends at the same time on all processes, so that none then waits in a collective for another's disk."""
+        if self.writing:
+            self.writing.exception()
+            failures.clean_ups.remove(self.wait_after_failure)
+            writing, self.writing = self.writing, None
             writing.result()
 
     def raise_if_failed(self) -> None:
         if self.writing and self.writing.done():
             self.wait()
 
+    def wait_after_failure(self, _: object) -> None:
+        self.failed_at = min(self.failed_at, time.monotonic())
+        if writing := self.writing:
+            writing.exception()
+
+    def _must_give_up(self) -> bool:
+        """After a failure, the others' parts may still come."""
+        if job_has_failed():
+            self.failed_at = min(self.failed_at, time.monotonic())
+        return time.monotonic() > self.failed_at + failures.PATIENCE / 2
+
     def _write(self, step: int, kinds: list[str], content: checkpoint_format.Snapshot) -> None:
+        folders = [self.run / kind / f"step-{step}" for kind in kinds]
+        try:
+            written = checkpoint_format.write(folders[-1], content, self.launch, self._must_give_up)
+            if is_main_process():
+                self._publish(written, folders, step)
+            else:
+                checkpoint_format.wait_until(lambda: folders[-1].exists() and not written.exists(), self._must_give_up)
+        except OSError as error:
+            for kind in kinds if is_main_process() else ():
+                self._remove_leftovers(kind, step)
+            raise RunError(f"cannot write {folders[-1]}: {error.strerror}. Earlier checkpoints are intact.") from None
+
+    def _publish(self, written: Path, folders: list[Path], step: int) -> None:
         sync(self.run / "metrics.jsonl")  # its lines up to this step are never written again
-        for kind in kinds:
-            for_good = kind == LATEST and self.keep_every is not None and step % self.keep_every == 0
-            checkpoint_format.write(self.run / kind / f"step-{step}", content, for_good)
+        for folder in folders[:-1]:
+            checkpoint_format.publish(checkpoint_format.duplicate(written, folder.with_name(written.name)), folder)
+        if folders[-1].parent.name == LATEST and self.keep_every and step % self.keep_every == 0:
+            (written / checkpoint_format.KEEP).touch()
+        checkpoint_format.publish(written, folders[-1])
+        for kind in (folder.parent.name for folder in folders):
             for old in list_checkpoints(self.run, kind)[self.keep[kind] :]:
                 if not (old / checkpoint_format.KEEP).exists():
                     checkpoint_format.remove(old)
-            for leftover in (self.run / kind).glob(".partial-*"):
-                shutil.rmtree(leftover)
+            self._remove_leftovers(kind)
+
+    def _remove_leftovers(self, kind: str, failed_step: int | None = None) -> None:
+        for leftover in (self.run / kind).glob(".partial-*"):
+            # Another process may have begun this launch's next checkpoint.
+            if not leftover.name.endswith(self.launch) or leftover.name == f".partial-step-{failed_step}-{self.launch}":
+                shutil.rmtree(leftover, ignore_errors=True)
 
 
 def state_of_parts(parts: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """Writes the weights that a run ends with."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from ..task import Task, build_task, overrides
 from ..training.phases import OptimizerGroup, weights_to_use
-from ..utils import WeightEMA, is_main_process, save_model
+from ..training.sharding import is_fsdp
+from ..utils import WeightEMA, get_param_count, is_main_process, save_model
+from ..utils.paging import SMALL_MODEL, without_weights
 from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
 from ..utils.weights import plain_name
@@ -27,7 +30,9 @@ def export_task(run: Path, task: Task, last_done: float) -> None:
     """`export` gets a whole model, even if this one is sharded."""
 
     def export() -> None:
-        fresh = build_task(task.config, task.assets)
+        is_large = is_fsdp(task) and 4 * get_param_count(task) > SMALL_MODEL
+        with without_weights() if is_large else nullcontext():  # they are then mapped from the file
+            fresh = build_task(task.config, task.assets)
         load_finished(fresh, run, "model", task.run_info, last_done)
         reseed(derive_seed(task.config.seed, "export"))
         fresh.export(run)

@@ -40,8 +40,7 @@ class RunFolder:
         self.checkpoint: Path | None = None
         if self.exists and not self.is_finished:
             self._claim()
-            newest = from_main(lambda: str(newest_intact(self.path) or ""))
-            self.checkpoint = Path(newest) if newest else None
+            self.checkpoint = newest = newest_intact(self.path)
             if not newest and (self.path / "model.safetensors").exists():
                 self.release()
                 raise UserError(f"{name} has no checkpoint to continue: start a new run with train.init_from={name}")

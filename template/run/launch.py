@@ -15,9 +15,9 @@ from ..task import RunInfo
 from ..training.accumulation import Accumulator, Outcome
 from ..training.advice import check_decay_all
 from ..training.evaluator import Results
-from ..training.layout import is_fsdp
 from ..training.phases import OptimizerGroup
 from ..training.rates import OwnSchedulers
+from ..training.sharding import is_fsdp
 from ..utils import GlobalTimer, RunError, UserError, WeightEMA, exclude_from_timer, get_param_count, is_main_process
 from ..utils.failures import Failure, on_failure
 from ..utils.packing import pack
@@ -127,6 +127,8 @@ class Run:
         """Counts the step."""
         self.progress.advance(self.batch, self.agreed.seconds)
         self._tell_task()
+        if self.gradients.sharded:  # so that evaluation and checkpoints have their memory
+            self.task.zero_grad()
         if self.progress.step == self.first_step + 1:  # only now do the optimizers have a state
             pack(state_of_parts(self.state))
         if self.scoring.is_untried and self.progress.seconds_until(self.config.eval.every) > LONG_WAIT:
@@ -200,7 +202,7 @@ class Run:
         if checkpoint := folder.checkpoint or folder.branch:
 
             def load_task(strict: bool) -> None:
-                load_weights(self.task, checkpoint_format.read(checkpoint, "task"), strict)
+                load_weights(self.task, checkpoint_format.read(checkpoint, "task", lazily=True), strict)
 
             restore(checkpoint, {"progress": progress})
             replay_last_step(
@@ -280,4 +282,4 @@ class Run:
         self.run_log.close("failed")
         if is_false_start and is_main_process():
             self.folder.discard()
-        self.checkpoints.wait()
+        self.checkpoints.wait_after_failure(failure)

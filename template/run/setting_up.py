@@ -13,11 +13,9 @@ from ..training.advice import check_model
 from ..training.best import BestScore, known_direction
 from ..training.budget import RunProgress
 from ..training.evaluator import Evaluator
-from ..training.layout import wants_fsdp
 from ..training.loaders import evaluation_loaders, open_split, training_loader
-from ..training.modes import begin_training
+from ..training.placing import Placement
 from ..utils import UserError, set_seed, warn
-from ..utils.rendezvous import main_first
 from ..utils.seeds import derive_seed, reseed
 from .folder import RunFolder
 from .weights import load_initial_weights
@@ -35,25 +33,32 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
     """The main process goes first, so that data is prepared once."""
     train, seed = config.train, config.seed
     set_seed(seed, train.deterministic, per_rank=False)
-    task = main_first(lambda: build_task(config, folder.assets))
+    placement = Placement(lambda: build_task(config, folder.assets), accelerator, config.distributed)
+    task = placement.task
     task.run_info = task.run_info._replace(dir=folder.path if folder.is_named else None)
-    if train.init_from and not (folder.checkpoint or folder.branch):
-        load_initial_weights(task, Path(train.init_from).expanduser())
-    datasets = main_first(lambda: _open_splits(task, config.eval.splits, seed if seeds_data else None))
-    begin_training(task.to(accelerator.device))
-
+    source = None if folder.checkpoint or folder.branch or not train.init_from else Path(train.init_from).expanduser()
+    if source and placement.is_whole:  # `dataset` may use the weights
+        load_initial_weights(task, source)
+    loads_later = source and not placement.is_whole
+    datasets = placement.main_first(lambda: _open_splits(task, config.eval.splits, seed if seeds_data else None))
     loader, total = training_loader(task, datasets.pop("train"), train, config.data, seed, accelerator.device)
     evaluator = build_evaluator(task, datasets, config, accelerator)
     sample = config.eval.max_examples if evaluator.has_sample else None
     best = BestScore(
         config.checkpoint.best_metric if datasets else None, config.checkpoint.best_mode, train.patience, sample
     )
-    needs_a_batch = any(map(is_lazy, task.parameters())) and not isinstance(loader.dataset, Endless)
-    names = evaluator.try_out(spare=loader if needs_a_batch else None)
-    check_model(task)
-    _check_best_metric(best, names, overrides(task, "evaluate"), config)
-    if evaluator.needs_gradients and wants_fsdp(config.distributed):
-        raise UserError("forward takes a gradient itself, as for a penalty, which FSDP cannot do: train without FSDP")
+
+    def try_out() -> None:
+        if source and loads_later:
+            load_initial_weights(task, source)
+        needs_a_batch = any(map(is_lazy, task.parameters())) and not isinstance(loader.dataset, Endless)
+        names = evaluator.try_out(spare=loader if needs_a_batch else None)
+        check_model(task)
+        _check_best_metric(best, names, overrides(task, "evaluate"), config)
+        if evaluator.needs_gradients and placement.layout.fsdp:
+            raise UserError("forward takes a gradient itself, as for a penalty, which FSDP cannot do: train without it")
+
+    placement.place(try_out)
     reseed(derive_seed(seed, "optimizers"), accelerator.device)
     return Parts(task, loader, evaluator, RunProgress(train.steps, train.time, total, loader.settings.batch_size), best)
 

@@ -7,18 +7,20 @@ import torch
 
 from ..data.files import looking_once
 from ..data.fingerprints import fingerprints_of
+from ..task import build_task
 from ..training.layout import build_accelerator
 from ..training.loaders import open_split
+from ..training.placing import Placement
 from ..utils import UserError, set_seed, warn, world_info_from_env
 from ..utils.files import replacing
-from ..utils.rendezvous import from_main, main_first
+from ..utils.rendezvous import from_main
 from ..utils.seeds import keeping_generators
 from .changes import warn_of_a_new_split
 from .files import read_run
 from .scoring import numbers_of
 from .setting_up import build_evaluator
 from .trackers import WandbLog
-from .weights import build_trained_task, load_task
+from .weights import load_task, load_trained
 
 
 def evaluate_run(
@@ -39,10 +41,19 @@ def evaluate_run(
             if from_main(lambda: fingerprints_of(config.data))[source] not in (saved["data"][source], ""):
                 warn(f"the content of {source} has changed since training, so these are not the same examples")
 
-        task = main_first(lambda: build_trained_task(run, config, saved["assets"], weights)).to(accelerator.device)
-        dataset = main_first(lambda: open_split(task, split, config.seed))
+        placement = Placement(lambda: build_task(config, saved["assets"]), accelerator, config.distributed)
+        task, was_whole = placement.task, placement.is_whole
+        if was_whole:
+            load_trained(task, run, weights)
+        dataset = placement.main_first(lambda: open_split(task, split, config.seed))
         evaluator = build_evaluator(task, {split: dataset}, config, accelerator)
-        evaluator.try_out()
+
+        def try_out() -> None:
+            if not was_whole:
+                load_trained(task, run, weights)
+            evaluator.try_out()
+
+        placement.place(try_out)
         scores = numbers_of(evaluator("_ema" if weights.endswith("ema") else ""))
     scores[f"{split}_count"] = evaluator.count
     wandb = WandbLog(config, run, "eval")

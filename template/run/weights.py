@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..config import Config
 from ..task import RunInfo, Task, build_task, overrides
 from ..utils import UserError, warn
 from ..utils.arguments import WEIGHT_KINDS
 from ..utils.seeds import derive_seed, keeping_generators, reseed
+from ..utils.shards import local_part, shard_like
 from ..utils.targets import apply_average
 from ..utils.weights import load_weights, named_tensors, plain_name, read_weights
 from . import checkpoint_format
@@ -28,26 +28,25 @@ def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] 
     config, saved = read_run(run, list(overrides))
     if overrides:
         warn_of_a_new_split(read_run(run)[0], config)
-    return build_trained_task(run, config, saved["assets"], weights)
+    with keeping_generators():
+        task = build_task(config, saved["assets"])
+        load_trained(task, run, weights)
+        return task.eval()
 
 
-def build_trained_task(run: Path, config: Config, assets: dict[str, Any], weights: str) -> Task:
+def load_trained(task: Task, run: Path, weights: str) -> None:
     if weights not in WEIGHT_KINDS:
         raise UserError(f"weights should be one of {', '.join(WEIGHT_KINDS)}, but is {weights!r}")
-    summary, is_ema = read_json(run / "summary.json"), weights.endswith("ema")
+    summary, is_ema, steps = read_json(run / "summary.json"), weights.endswith("ema"), task.config.train.steps
     if weights == "best" and "_ema/" in (metric := str(summary.get("best", {}).get("metric"))):
         warn(f"the best checkpoint was chosen by {metric}, but `best` is not its average: that is `best-ema`")
-    with keeping_generators():
-        task = build_task(config, assets)
-        if checkpoint := _choose_checkpoint(run, summary, weights.startswith("best")):
-            progress = checkpoint_format.read(checkpoint, "progress")
-            info, last_done = _place(progress, run, is_ema, config.train.steps)
-            _load_with_ramps(task, lambda strict: _load_checkpoint(task, checkpoint, is_ema, strict), info, last_done)
-        else:
-            if is_ema and not (run / "ema.safetensors").exists() and config.ema.decay is None:
-                raise UserError(f"{run} has no EMA: its ema.decay is null")
-            load_finished(task, run, "ema" if is_ema else "model", *_place(summary, run, is_ema, config.train.steps))
-        return task.eval()
+    if checkpoint := _choose_checkpoint(run, summary, weights.startswith("best")):
+        info, last_done = _place(checkpoint_format.read(checkpoint, "progress"), run, is_ema, steps)
+        _load_with_ramps(task, lambda strict: _load_checkpoint(task, checkpoint, is_ema, strict), info, last_done)
+    elif is_ema and not (run / "ema.safetensors").exists() and task.config.ema.decay is None:
+        raise UserError(f"{run} has no EMA: its ema.decay is null")
+    else:
+        load_finished(task, run, "ema" if is_ema else "model", *_place(summary, run, is_ema, steps))
 
 
 def load_initial_weights(task: Task, source: Path) -> None:
@@ -59,11 +58,11 @@ def load_initial_weights(task: Task, source: Path) -> None:
         checkpoint = _choose_checkpoint(source, read_json(source / "summary.json"), best=False)
     if not checkpoint:
         return _load_file(task, source / "model.safetensors")
-    state, exported = checkpoint_format.read(checkpoint, "task"), task.exported
+    state, exported = checkpoint_format.read(checkpoint, "task", lazily=True), task.exported
     state.pop("_extra_state", None)
     prefix = "model." if exported is task.model else ""
     load_weights(exported, {key.removeprefix(prefix): value for key, value in state.items()})
-    _lay_over(task, checkpoint_format.read(checkpoint, "used") or {})
+    _lay_over(task, checkpoint_format.read(checkpoint, "used", lazily=True) or {})
 
 
 def replay_last_step(task: Task, load: Callable[[bool], None], info: RunInfo, last_done: float) -> None:
@@ -112,14 +111,14 @@ def load_finished(task: Task, run: Path, name: str, info: RunInfo, last_done: fl
 
     def load(strict: bool) -> None:
         if has_own_state:  # which the final files lack
-            load_weights(task, checkpoint_format.read(last, "task"), strict=False)
+            load_weights(task, checkpoint_format.read(last, "task", lazily=True), strict=False)
         _load_file(task, run / f"{name}.safetensors", strict)
 
     _load_with_ramps(task, load, info, last_done)
 
 
 def _load_file(task: Task, file: Path, strict: bool = True) -> None:
-    weights, exported = read_weights(file), task.exported
+    weights, exported = read_weights(file, task), task.exported
     # compat: begin
     if (
         "_extra_state" in weights
@@ -135,9 +134,9 @@ def _load_file(task: Task, file: Path, strict: bool = True) -> None:
 
 
 def _load_checkpoint(task: Task, checkpoint: Path, is_ema: bool, strict: bool) -> None:
-    load_weights(task, checkpoint_format.read(checkpoint, "task"), strict)
+    load_weights(task, checkpoint_format.read(checkpoint, "task", lazily=True), strict)
     if strict:
-        other = checkpoint_format.read(checkpoint, "ema" if is_ema else "used")
+        other = checkpoint_format.read(checkpoint, "ema" if is_ema else "used", lazily=True)
         if is_ema and other is None:
             raise UserError(f"{checkpoint} has no EMA: its ema.decay is null")
         _lay_over(task, {key.removeprefix("module." * is_ema): value for key, value in (other or {}).items()})
@@ -147,7 +146,8 @@ def _load_checkpoint(task: Task, checkpoint: Path, is_ema: bool, strict: bool) -
 def _lay_over(task: Task, values: dict[str, Any]) -> None:
     for name, tensor in named_tensors(task).items():
         if plain_name(name) in values:
-            apply_average(values[plain_name(name)].to(tensor.device), tensor)
+            value = local_part(shard_like(values[plain_name(name)], tensor))
+            apply_average(value.to(tensor.device), local_part(tensor))
 
 
 # compat: begin

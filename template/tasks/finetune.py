@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
+from huggingface_hub import snapshot_download
 from pydantic import Field
 from torch.nn.utils.rnn import pad_sequence
 
@@ -16,6 +17,7 @@ from ..data.spreadsheets import write_rows
 from ..data.stream import Stream
 from ..task import Mean, Task
 from ..utils import UserError
+from ..utils.paging import load_later, weights_can_wait, without_weights
 
 MASKED = -100
 transformers.logging.disable_progress_bar()
@@ -24,10 +26,21 @@ transformers.logging.disable_progress_bar()
 def pretrained(name: str, saved_config: Any = None) -> torch.nn.Module:
     """With a saved config nothing is downloaded, as the run has the weights."""
     models = transformers.AutoModelForCausalLM
-    if saved_config:
-        return models.from_config(transformers.AutoConfig.for_model(**saved_config), dtype=torch.float32)
+    config = transformers.AutoConfig.for_model(**saved_config) if saved_config else None
     with reading(f"the model {name}"):
+        if weights_can_wait():  # under FSDP, each process reads only its rows of the files
+            with without_weights():
+                model = models.from_config(config or transformers.AutoConfig.from_pretrained(name), dtype=torch.float32)
+            if config or load_later(model, lambda: _weight_files(name), f"{model.base_model_prefix}."):
+                return model
+        if config:
+            return models.from_config(config, dtype=torch.float32)
         return models.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
+
+
+def _weight_files(name: str) -> list[Path]:
+    folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns="model*.safetensors")
+    return [*Path(folder).glob("model.safetensors")] or sorted(Path(folder).glob("model-*-of-*.safetensors"))
 
 
 class FinetuneTask(Task):

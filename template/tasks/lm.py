@@ -17,8 +17,8 @@ from ..data.spreadsheets import write_rows
 from ..data.stream import Rows, Stream
 from ..optimizer import build_optimizer
 from ..task import Mean, Task
-from ..training.layout import blocks
 from ..training.muon import Muon
+from ..training.sharding import blocks
 from ..utils import LerpFloat
 
 

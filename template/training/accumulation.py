@@ -16,12 +16,13 @@ from ..utils.gathering import micro_batch
 from ..utils.gradients import local_gradients
 from ..utils.processes import sum_over_processes
 from ..utils.seeds import derive_seed, reseed
+from ..utils.shards import replicas_of
 from .exchange import Exchange
 from .guard import Guard
-from .layout import is_fsdp
 from .phases import OptimizerGroup
 from .replicas import Buffers
 from .results import TERM, Sums, add_to, means_of, terms_of
+from .sharding import is_fsdp, reshard
 
 
 class Outcome(NamedTuple):
@@ -41,7 +42,7 @@ class Accumulator:
         self.device = accelerator.device
         self.guard = Guard(accelerator.mixed_precision == "fp16", max_bad_steps)
         self.buffers = Buffers(task)
-        self.exchange = Exchange(self.device, self.sharded)
+        self.exchange = Exchange(self.device, replicas_of(next(task.parameters())) if self.sharded else None)
         self.batch: Any = None
         self.has_warned = False
 
@@ -95,6 +96,8 @@ class Accumulator:
 
     def finish(self, news: Sequence[float]) -> Outcome:
         """Leaves the global batch's gradient in the parameters. `news` is summed in the same collective."""
+        if self.sharded:
+            reshard(self.task)
         self.optimizer.look_again()
         parameters = [each for each in self.optimizer.parameters() if each.requires_grad]
         if self.optimizer.phase and not sum_over_processes([bool(self.sums)])[0]:

@@ -82,6 +82,8 @@ class Evaluator:
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError:  # such as from a gradient penalty. Any other fault comes again below
+                if hasattr(self.task, "reshard"):  # FSDP, which could not go on
+                    raise
                 self.needs_gradients = True
             return list(averages(first()))
 

@@ -17,8 +17,9 @@ MODULUS = 4093  # checksums this small add up exactly in float32
 
 
 class Exchange:
-    def __init__(self, device: torch.device, sharded: bool) -> None:
-        self.device, self.sharded = device, sharded
+    def __init__(self, device: torch.device, replicas: int | None) -> None:
+        """`replicas` is None without FSDP."""
+        self.device, self.replicas = device, replicas
         self.names: list[str] = []  # of the metrics that all processes know of
 
     def __call__(
@@ -32,9 +33,9 @@ class Exchange:
 
         own = [*news, *(checksum % MODULUS for checksum in checksums.values()), bool(sums.keys() - self.names)]
         own += [name in sums for name in self.names] + _flat(self.names, sums)
-        if self.sharded:  # FSDP has summed the gradients, and each process has a part of them
+        if self.replicas:  # FSDP has summed the gradients, and each process has a part of them
             *numbers, squares = sum_over_processes([*own, total_norm(local_gradients(parameters)).square()])
-            norm = math.sqrt(squares)
+            norm = math.sqrt(squares / self.replicas)
         else:
             numbers, norm = sum_gradients(parameters, own, self.device)
 

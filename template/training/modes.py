@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from ..utils.weights import keeping
+from .sharding import reshard
 
 
 def begin_training(task: nn.Module) -> None:
@@ -25,6 +26,7 @@ def eval_mode(task: nn.Module) -> Iterator[None]:
         try:
             yield
         finally:
+            reshard(task)
             _set_modes(modes)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..task import Task
 from ..utils import FreezeParameters, UserError, warn
-from ..utils.shards import shard_like
+from ..utils.shards import Stored, loaded, shard_like
 from ..utils.weights import keeping, list_tensors, plain_name
 
 # Keys of ours in a parameter group: its settings when we first saw it, and its rate when we last did.
@@ -19,6 +19,8 @@ FIRST, LAST_RATE = "first_settings", "last_lr"
 
 class OptimizerGroup:
     """The optimizers of one phase, as one. A task without phases has one such group, whose phase is ""."""
+
+    reads_lazily = True  # `load_state_dict` takes `Stored` tensors
 
     def __init__(self, optimizers: list[Any], task: nn.Module, phase: str = "") -> None:
         self.optimizers, self.task, self.phase = optimizers, task, phase
@@ -115,8 +117,12 @@ class OptimizerGroup:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             for position, like in enumerate(parameters):
                 values = saved["state"].get(position, {})
-                values.update({key: shard_like(each, like) for key, each in values.items() if torch.is_tensor(each)})
-            optimizer.load_state_dict(saved)
+                values.update({key: shard_like(each, like) for key, each in values.items() if _is_tensor(each)})
+            optimizer.load_state_dict(loaded(saved))
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor | Stored)
 
 
 def _rate(group: dict[str, Any]) -> float | None:

@@ -5,8 +5,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..task import Task
+from .sharding import blocks
 
-def recompute_in_backward(block: nn.Module) -> None:
+
+def recompute_blocks(task: Task) -> None:
+    for block in blocks(task) or [task.model]:
+        _recompute_in_backward(block)
+
+
+def _recompute_in_backward(block: nn.Module) -> None:
     forward = block.forward
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from sortedcontainers import SortedList
 from torch import Tensor
 
-from .shards import is_sharded, local_part
+from .shards import is_sharded, local_part, replicas_of
 
 MIN_HISTORY = 10
 
@@ -44,8 +44,8 @@ def get_grad_norm(model: HasParameters) -> Tensor:
     """The L2 norm of all gradients together, over all processes if the model is sharded."""
     parameters = list(model.parameters())
     norm = total_norm(local_gradients(parameters))
-    if any(map(is_sharded, parameters)):
-        dist.all_reduce(norm.square_())
+    if (sharded := next(filter(is_sharded, parameters), None)) is not None:
+        dist.all_reduce(norm.square_().div_(replicas_of(sharded)))
         norm.sqrt_()
     return norm
 

@@ -100,11 +100,15 @@ def _are_alike(arrays: Any) -> bool:
     return is_dense and len({(each.shape, each.dtype) for each in arrays}) == 1
 
 
-def unpack(packed: Any, get_tensor: Callable[[str], Tensor]) -> Any:
+def unpack(packed: Any, get_tensor: Callable[[str], Tensor], find: Callable[[str], Any] | None = None) -> Any:
+    """With `find`, the state's own tensors are what that returns, and are not read yet."""
+
     def restore(value: Any) -> Any:
         match value:
             case {"$tensor": name}:
-                return get_tensor(name)
+                return (find or get_tensor)(name)
+            case {"$sparse": _} | {"$complex": _} | {"$array": _} | {"$rows": _} if find:
+                return unpack(value, get_tensor)
             case {"$sparse": parts, "layout": layout}:
                 sparse = torch.sparse_coo_tensor(*restore(parts), check_invariants=True).coalesce()
                 return sparse.to_sparse(layout=getattr(torch, layout))

@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from .errors import RunError, UserError
-from .processes import is_distributed, is_main_process, world_info_from_env
+from .processes import from_each_process, is_distributed, is_main_process, world_info_from_env
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
@@ -81,6 +81,14 @@ def has_failure() -> bool:
     return _store is not None and _store.check(["failure"])
 
 
+def job_has_failed() -> bool:
+    """Like `has_failure`, and rank 0's death counts too. The launcher's does not: the run then saves and stops."""
+    try:
+        return has_failure()
+    except dist.DistError:
+        return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
 def wait_for(key: str, timeout: float = float("inf")) -> bool:
     """Whether the key came in time. Gives up when another process reports a failure."""
     store, start = job_store(), time.monotonic()
@@ -106,6 +114,18 @@ def from_main(compute: Callable[[], T]) -> T:
         _store.set(key, json.dumps(compute()))
     wait_for(key)
     return json.loads(_store.get(key))
+
+
+def from_all(compute: Callable[[], T]) -> list[T]:
+    """Every process's JSON result, in no fixed order and however long each takes."""
+    if _store is None:
+        return from_each_process(compute())
+    key = f"message/{next(_messages)}"
+    _store.append(key, json.dumps(compute()) + "\n")
+    if _store.add(f"{key}/count", 1) == dist.get_world_size():
+        _store.set(f"{key}/all", "")
+    wait_for(f"{key}/all")
+    return [json.loads(line) for line in _store.get(key).splitlines()]
 
 
 def main_first(compute: Callable[[], T]) -> T:

@@ -20,6 +20,11 @@ def set_seed(seed: int, deterministic: bool = False, per_rank: bool = True) -> N
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = deterministic, not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if torch.cuda.is_available() and deterministic != torch.are_deterministic_algorithms_enabled():
+        # With warnings only, these kernels of attention would keep a backward pass that is not repeatable.
+        torch.backends.cuda.enable_flash_sdp(not deterministic)
+        torch.backends.cuda.enable_mem_efficient_sdp(not deterministic)
+        torch.backends.cuda.enable_cudnn_sdp(not deterministic)
     if deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
         torch.use_deterministic_algorithms(deterministic, warn_only=True)
 

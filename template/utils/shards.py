@@ -1,11 +1,15 @@
-"""One way to handle plain tensors and FSDP's sharded ones."""
+"""One way to handle plain tensors, FSDP's sharded ones, and those that are still in their files."""
 
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor, empty_like
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing it would slow every start
 
 
@@ -18,12 +22,48 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def shard_like(tensor: Tensor, like: Any) -> Tensor:
-    """This process's part of a full tensor, laid out as `like` is. Fused optimizers rely on equal strides."""
-    if tensor.shape != like.shape:
-        return tensor
-    if not is_sharded(like):
-        return tensor if like.is_contiguous() else empty_like(like, dtype=tensor.dtype).copy_(tensor)
-    from torch.distributed.tensor import distribute_tensor
+def replicas_of(tensor: Any) -> int:
+    """How many processes hold the same part of a sharded tensor."""
+    return tensor.device_mesh.size() // tensor.device_mesh.shape[-1]
 
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+def rows_of(length: int, shard: int, shards: int) -> range:
+    """FSDP's rule. The last shards may be short or empty."""
+    most = -(-length // shards)
+    return range(min(length, shard * most), min(length, (shard + 1) * most))
+
+
+class Stored:
+    """A tensor in safetensors files, each of which holds one shard of its rows."""
+
+    def __init__(self, name: str, shape: list[int], files: list[Path]) -> None:
+        self.name, self.shape, self.files = name, torch.Size(shape), files
+
+    def read(self, rows: range | None = None) -> Tensor:
+        pieces = []
+        for shard, path in enumerate(self.files):
+            held = rows_of(self.shape[0], shard, len(self.files)) if self.shape else range(1)
+            wanted = held if rows is None else range(max(rows.start, held.start), min(rows.stop, held.stop))
+            if wanted or shard == 0:
+                with safe_open(path, "pt") as file:  # for each tensor anew, which lets go of the pages that were read
+                    piece = file.get_tensor(self.name)
+                    start = wanted.start - held.start
+                    pieces.append((piece[start : start + len(wanted)] if self.shape else piece).clone())
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def loaded(state: Any) -> Any:
+    """With whatever is still `Stored` in it read whole."""
+    return tree_map_only(Stored, Stored.read, state)
+
+
+def shard_like(tensor: Tensor | Stored, like: Any) -> Tensor:
+    """This process's part of a full tensor, laid out as `like` is. Fused optimizers rely on equal strides."""
+    if tensor.shape != like.shape or not is_sharded(like):
+        full = tensor.read() if isinstance(tensor, Stored) else tensor
+        needs_strides = full.shape == like.shape and not like.is_contiguous()
+        return torch.empty_like(like, dtype=full.dtype).copy_(full) if needs_strides else full
+    mesh = like.device_mesh
+    rows = rows_of(len(like), mesh.get_coordinate()[-1], mesh.shape[-1])
+    part = tensor.read(rows) if isinstance(tensor, Stored) else tensor[rows.start : rows.stop]
+    return type(like).from_local(part.to(like.device), mesh, like.placements, shape=like.shape, stride=like.stride())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .shards import local_part, shard_like
+from .shards import loaded, local_part, shard_like
 from .weights import keeping, list_tensors, named_tensors, plain_name, unwrap
 
 Decay = Literal["constant", "warmup", "cosine"]
@@ -130,6 +130,8 @@ class EMA(_Decaying, nn.Module):
 class WeightEMA(_Decaying):
     """`EMA` without a second module: inside `with ema.applied():` the model itself has the averaged weights."""
 
+    reads_lazily = True  # `load_state_dict` takes `Stored` tensors
+
     def __init__(self, model: nn.Module, decay: float, schedule: Decay = "constant", steps: int | None = None) -> None:
         self._set_decay(decay, schedule, steps)
         self.model = unwrap(model)
@@ -170,7 +172,7 @@ class WeightEMA(_Decaying):
         return averages | {"_extra_state": torch.tensor(self.updates)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = int(state["_extra_state"])
+        self.updates = int(loaded(state["_extra_state"]))
         for name, (average, _) in self._pairs().items():
             average.copy_(shard_like(state[f"module.{plain_name(name)}"], average))
 

@@ -1,8 +1,6 @@
 """Weights as safetensors, under plain keys, whatever wraps or shards the model."""
 
 import json
-import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,15 +8,14 @@ from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .errors import UserError
-from .files import replacing
 from .packing import pack, unpack
 from .processes import is_main_process
-from .shards import local_part, shard_like, whole
+from .shards import Stored, is_sharded, loaded, local_part, shard_like
+from .tensor_files import write_in_turn
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -50,52 +47,34 @@ def list_tensors(model: nn.Module, *kinds: Literal["_parameters", "_buffers"]) -
     return [each for module in modules for kind in kinds for each in vars(module)[kind].values() if each is not None]
 
 
-def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def copies_on_main(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Whole copies on the main process, and nothing on the others. Every process must call this."""
-    gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
-    return {name: host_copy(tensor) for name, tensor in gathered if is_main_process()}
-
-
 def save_model(model: nn.Module, path: str | Path) -> None:
     """The main process writes, and for a sharded model all must call this. A tied weight is under each name."""
     packed, tensors = pack(plain_state(model))
     others = {key: value for key, value in packed.items() if value != {"$tensor": key}}  # extra state, sparse tensors
-    tensors = copies_on_main(tensors)
+    path = Path(path).expanduser()
     if is_main_process():
-        path = Path(path).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            write_tensors(tensors, partial, {"state": json.dumps(packed)} if others else None)
+    write_in_turn(tensors, path, {"state": json.dumps(packed)} if others else {})
 
 
-def write_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        save_file(tensors, path, metadata)
-    except SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) if code else error from None
-    path.chmod(mode)  # safetensors makes it private
-
-
-def read_weights(path: Path) -> dict[str, Any]:
+def read_weights(path: Path, model: nn.Module) -> dict[str, Any]:
+    """Mapped from the file or, for a sharded model, `Stored`."""
     try:
         with safe_open(path, "pt") as file:
-            if packed := (file.metadata() or {}).get("state"):
-                return unpack(json.loads(packed), file.get_tensor)
-            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+            def find(name: str) -> Stored:
+                return Stored(name, file.get_slice(name).get_shape(), [path])
+
+            packed = json.loads((file.metadata() or {}).get("state", "null"))
+            packed = packed or {key: {"$tensor": key} for key in file.keys()}  # noqa: SIM118
+            return unpack(packed, file.get_tensor, find if any(map(is_sharded, model.parameters())) else None)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot load {path}: {error}") from None
 
 
 def load_model(model: nn.Module, path: str | Path, device: torch.device | str | None = None) -> nn.Module:
     """Loads the file into `model`, moves that to `device` if one is given, and returns it."""
-    weights = read_weights(Path(path).expanduser())
+    weights = read_weights(Path(path).expanduser(), model)
     try:
         load_weights(model, weights)
     except UserError as error:
@@ -108,18 +87,23 @@ def load_weights(model: nn.Module, weights: dict[str, Any], strict: bool = True)
     model = unwrap(model)
     tensors = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     keys = {plain_name(key): key for key in model.state_dict()}
-    fitting, wrong = {}, []
+    fitting, wrong, taken = {}, [], set()
     for name, value in weights.items():
         key = keys.get(name, name)
         now = tensors.get(key)
-        if isinstance(now, nn.Parameter) and not is_lazy(now) and now.shape != value.shape:
+        if not isinstance(now, nn.Parameter) or is_lazy(now):
+            fitting[key] = loaded(value)
+            if isinstance(fitting[key], Tensor):
+                _make_room(model, key, fitting[key])
+        elif now.shape != value.shape:
             wrong.append(name)
-            continue
-        if isinstance(value, Tensor) and not isinstance(now, nn.Parameter):
-            _make_room(model, key, value)
-        fitting[key] = shard_like(value, now) if isinstance(now, nn.Parameter) and not is_lazy(now) else value
+        elif now.is_meta:  # it takes the value itself, which may be mapped from a file
+            torch.utils.swap_tensors(now, nn.Parameter(loaded(value), now.requires_grad))
+            taken.add(id(now))
+        elif id(now) not in taken:
+            fitting[key] = shard_like(value, now)
     missing, unexpected = model.load_state_dict(fitting, strict=False)
-    filled = {id(tensors[key]) for key in fitting if key in tensors}  # one name of a tied weight is enough
+    filled = taken | {id(tensors[key]) for key in fitting if key in tensors}  # one name of a tied weight is enough
     wrong = list(dict.fromkeys([*wrong, *unexpected, *(key for key in missing if id(tensors.get(key)) not in filled)]))
     if wrong and strict:
         raise UserError(f"the weights do not fit this model: {len(wrong)} differ, such as {', '.join(wrong[:3])}")

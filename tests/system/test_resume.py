@@ -92,8 +92,8 @@ def test_a_run_that_was_cut_off_between_its_last_two_saves_finishes_whole(run):
 
 def test_a_later_format_is_refused_and_left_alone(run):
     train(run, TOY, "run.time_limit=0.001").ok()
-    (run / "task.json").write_text((run / "task.json").read_text().replace('"format": 1', '"format": 2'))
-    train(run, TOY).refused("has format 2")
+    (run / "task.json").write_text((run / "task.json").read_text().replace('"format": 2', '"format": 3'))
+    train(run, TOY).refused("has format 3")
     assert summary(run)["step"] == 1
 
 

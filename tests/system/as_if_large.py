@@ -1,0 +1,21 @@
+"""`as_if_large.py SCRIPT ...` runs a script as if small models were large. SLOW_RANK's disk takes 7 s a file."""
+
+import os
+import runpy
+import sys
+import time
+
+from template.run import checkpoint_format, finishing
+from template.utils import paging, tensor_files
+
+
+def slowed(write):
+    return lambda *args: time.sleep(7) or write(*args)
+
+
+paging.SMALL_MODEL = finishing.SMALL_MODEL = paging.SMALL_PARAMETER = 1000
+if os.environ.get("SLOW_RANK") == os.environ.get("RANK", ""):
+    checkpoint_format.write_tensors = slowed(checkpoint_format.write_tensors)
+    tensor_files.replacing = slowed(tensor_files.replacing)
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
