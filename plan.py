@@ -4,6 +4,7 @@ It runs one step on tensors that have no values, so it needs no GPU and no weigh
 """
 
 import sys
+import warnings
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -34,9 +35,12 @@ def plan(config: Config, processes: int) -> dict[str, Any]:
     sketch, dtype = sketch_task(config, processes), PRECISIONS.get(config.train.precision) or default_dtype()
     task, half = sketch.task, None if dtype == torch.float32 else dtype
     dist.init_process_group("fake", rank=0, world_size=processes, store=FakeStore())
+    warnings.filterwarnings("ignore", "The module hierarchy")  # the sizes by module are not used
     mesh = sketch.mesh()
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        fakes = {each: torch.empty_like(each, device="cpu") for each in [*task.parameters(), *task.buffers()]}
+        fakes: dict[Any, Any] = {
+            each: torch.empty_like(each, device="cpu") for each in [*task.parameters(), *task.buffers()]
+        }
         fakes |= {each: torch.nn.Parameter(fakes[each], each.requires_grad) for each in task.parameters()}
         for module in task.modules():
             for held in (module._parameters, module._buffers):

@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from ..utils import UserError, get_rank, get_world_size
 from ..utils.seeds import derive_seed, reseed
 from .arrays import Arrays, Batched
+from .orders import Orders
 from .workers import in_workers
 
 Draw = tuple[Any, np.ndarray, Any]  # a dataset, the indices of a global batch in it, and the position after it
@@ -52,6 +53,7 @@ class Loading(NamedTuple):
     micro_batch_size: int | None = None
     workers: int = 0
     total: int | None = None  # examples to load; None is without end
+    has_own_order: bool = False  # which may depend on how far training has come
 
 
 class Loader:
@@ -64,7 +66,7 @@ class Loader:
     ) -> None:
         """`order` gives the indices of an epoch. Without `collate`, examples are stacked as torch does it."""
         self.dataset, self.settings, self.collate = dataset, settings, collate
-        self.order = functools.lru_cache(2)(order)
+        self.order = Orders(order)
         self.shares = functools.cache(self._shares)
         self.rank, self.world_size = get_rank(), get_world_size()
         self.waited = 0.0  # seconds
@@ -73,7 +75,9 @@ class Loader:
         """The batches that follow the first `examples`, or for endless data its `position`."""
         on_gpu = device.type == "cuda"
         batches = self._fetch_all(examples, position)
-        if self.settings.workers or on_gpu:
+        if self.settings.workers and self.settings.has_own_order:
+            batches = self._by_epoch(examples, on_gpu)
+        elif self.settings.workers or on_gpu:
             batches = in_workers(batches, self.settings.workers, pin_memory=on_gpu)
         start = time.perf_counter()
         for batch in batches:
@@ -93,11 +97,20 @@ class Loader:
         edges = [-(-size * (self.rank * count + index) // (self.world_size * count)) for index in range(count + 1)]
         return [range(start, end) for start, end in itertools.pairwise(edges)]
 
-    def _fetch_all(self, first: int, position: Any) -> Iterator[Any]:
+    def _by_epoch(self, first: int, pin_memory: bool) -> Iterator[Any]:
+        """New workers for each epoch, whose order this process draws, from the task as it is by then."""
+        size, total, length = self.settings.batch_size, self.settings.total or math.inf, self.order.length
+        while first < total:
+            self.order.between(first, end := int(min(first + size, total)))
+            count = 1 + -end % length // size
+            yield from in_workers(self._fetch_all(first, None, count), self.settings.workers, pin_memory)
+            first += count * size
+
+    def _fetch_all(self, first: int, position: Any, count: int | None = None) -> Iterator[Any]:
         worker, is_endless = get_worker_info(), isinstance(self.dataset, Endless)
         draws = self.dataset.draws(self.settings.batch_size, position) if is_endless else self._draws(first)
         try:
-            for index, (source, indices, after) in enumerate(draws):
+            for index, (source, indices, after) in enumerate(itertools.islice(draws, count)):
                 if worker is None or index % worker.num_workers == worker.id:
                     parts = [self._fetch(source, indices, share, first) for share in self.shares(len(indices))]
                     yield Batch(parts, len(indices), after, self.dataset.checksum if is_endless else 0)
@@ -106,18 +119,10 @@ class Loader:
             yield error  # raised in a worker, it would come back with a traceback in its message
 
     def _draws(self, first: int) -> Iterator[Draw]:
-        size, total, length = self.settings.batch_size, self.settings.total, len(self.order(0))
-        while total is None or first < total:
-            end, pieces = min(first + size, total or first + size), []
-            while first < end:  # a batch may reach into the next epoch
-                epoch, offset = divmod(first, length)
-                if len(order := self.order(epoch)) != length:
-                    raise UserError(
-                        f"epoch_order gave {len(order)} indices for epoch {epoch}, but {length} for epoch 0"
-                    )
-                pieces.append(order[offset : offset + end - first])
-                first += len(pieces[-1])
-            yield self.dataset, pieces[0] if len(pieces) == 1 else np.concatenate(pieces), None
+        while self.settings.total is None or first < self.settings.total:
+            end = int(min(first + self.settings.batch_size, self.settings.total or math.inf))
+            yield self.dataset, self.order.between(first, end), None
+            first = end
 
     def _fetch(self, source: Any, indices: np.ndarray, share: range, first: int) -> Part:
         rows = share or range(1)

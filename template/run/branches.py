@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from . import checkpoint_format
-from .checkpoints import BEST, run_of
+from .checkpoints import BEST, LATEST, list_checkpoints, run_of
 from .media import find_media
 
 
@@ -20,10 +20,12 @@ def inherit_log(checkpoint: Path, run: Path, step: int) -> None:
             shutil.copyfile(file, copy)
 
 
-def parents_best(checkpoint: Path, best_step: int) -> Path | None:
-    """The checkpoint that was best at the branch's step, unless the parent has replaced it since."""
-    candidates = [run_of(checkpoint) / BEST / f"step-{best_step}", checkpoint.with_name(f"step-{best_step}")]
-    return next(filter(checkpoint_format.is_intact, candidates), None)
+def missing_best(run: Path, origin: str | None, best_step: int) -> str | None:
+    """The parent's checkpoint that is the branch's best, if the branch lacks it and the parent still has it."""
+    if not origin or list_checkpoints(run, BEST):
+        return None
+    candidates = [run_of(Path(origin)) / kind / f"step-{best_step}" for kind in (BEST, LATEST)]
+    return next(map(str, filter(checkpoint_format.is_intact, candidates)), None)
 
 
 def inherit_best(best: Path, run: Path) -> None:

@@ -35,7 +35,7 @@ def export_task(run: Path, task: Task, last_done: float) -> None:
             fresh = build_task(task.config, task.assets)
         load_finished(fresh, run, "model", task.run_info, last_done)
         reseed(derive_seed(task.config.seed, "export"))
-        fresh.export(run)
+        fresh.eval().export(run)
 
     if overrides(task, "export"):
         from_main(export)

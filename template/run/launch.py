@@ -15,6 +15,7 @@ from ..task import RunInfo
 from ..training.accumulation import Accumulator, Outcome
 from ..training.advice import check_decay_all
 from ..training.evaluator import Results
+from ..training.modes import Switches
 from ..training.phases import OptimizerGroup
 from ..training.rates import OwnSchedulers
 from ..training.sharding import is_fsdp
@@ -70,7 +71,7 @@ class Run:
             self.seeds_data = self.folder.source.get("seeds_data", False)
         # compat: end
         parts = set_up_task(config, accelerator, self.folder, self.seeds_data)
-        self.task, self.loader, self.evaluator, self.progress, self.best = parts
+        self.task, self.loader, self.evaluator, self.progress, self.best, self.draws_data = parts
         self.statistics, self.agreed = Statistics(self.stop.started), News()
         self.scores: Results = {}
         self.has_updated = self.is_best = False  # in this step
@@ -94,8 +95,9 @@ class Run:
                 check_decay_all(optimizer)
         self.state |= {"schedulers": OwnSchedulers(self.task), "used": UsedWeights(self.task, optimizers)}
         self.state |= {"progress": self.progress, "best": self.best, "evaluation": self.evaluator}
-        self.state |= {"tracker": self.statistics}
+        self.state |= {"tracker": self.statistics, "switches": Switches(self.task)}
         self.state["data"] = self.loader.dataset if isinstance(self.loader.dataset, Feed) else None
+        self.state["order"] = self.loader.order if self.loader.settings.has_own_order else None
         self._resume()
         self.scoring = Scoring(self.evaluator, self.best, optimizers, ema)
         pack(state_of_parts(self.state))  # raises if something cannot be saved
@@ -218,7 +220,9 @@ class Run:
     def _open_folder(self) -> None:
         config, folder, step = self.config, self.folder, self.progress.step
         self.stop.listen()
-        folder.begin(self.task.assets, branched_from=folder.origin, seeds_data=self.seeds_data)
+        folder.begin(
+            self.task.assets, branched_from=folder.origin, seeds_data=self.seeds_data, draws_data=self.draws_data
+        )
         self._tell_task()
         self.checkpoints = Checkpoints(folder.path, self.state, config.checkpoint.keep, config.checkpoint.keep_every)
         self.last_save = time.monotonic()
@@ -233,20 +237,15 @@ class Run:
         self.run_log = RunLog(folder.path, step, self.progress.done, config, config.log.trackers)
         self.on_exit.enter_context(on_failure(self._record_failure))
         from_main(lambda: None)  # the others wait for all of this, however long a tracker takes to start
-        if folder.branch:
-            self._become_independent(folder.branch)
-        elif self.is_finished:  # the last launch was cut off in its last save, or after it
-            self.checkpoints.save(step, latest=True, best=False)
-
-    def _become_independent(self, checkpoint: Path) -> None:
-        """From here on, a branch no longer needs its parent."""
-        best = from_main(lambda: str(branches.parents_best(checkpoint, self.best.step) or ""))
-        if not best:
+        best = from_main(lambda: branches.missing_best(folder.path, folder.origin, self.best.step))
+        if folder.branch and not best:
             self.best.forget()
-        self.checkpoints.save(self.progress.step, latest=True, best=False)
-        self.checkpoints.wait()
-        if best and is_main_process():
-            branches.inherit_best(Path(best), self.folder.path)
+        # A branch must not need its parent, and the last launch may have been cut off between its saves.
+        if folder.branch or (step and (self.is_finished or self.progress.is_due(config.checkpoint.keep_every))):
+            self.checkpoints.save(step, latest=True, best=False)
+            self.checkpoints.wait()
+        if best:
+            from_main(lambda: branches.inherit_best(Path(best), folder.path))
 
     def _summary(self, status: str, **extra: str) -> dict[str, Any]:
         progress, best = self.progress, self.best

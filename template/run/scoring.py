@@ -10,7 +10,7 @@ from ..training.evaluator import Evaluator, Results
 from ..training.phases import OptimizerGroup, weights_to_use
 from ..utils import WeightEMA
 from ..utils.seeds import derive_seed, reseed
-from ..utils.weights import keeping, named_tensors
+from ..utils.weights import keeping, saved_tensors
 
 
 class Scoring:
@@ -35,14 +35,14 @@ class Scoring:
         self.task.after_eval(numbers_of(scores))
         return scores, is_best
 
-    def _score(self, sample: bool) -> Results:
+    def _score(self, sample: bool, most_batches: int | None = None) -> Results:
         with weights_to_use(self.task, self.optimizers):
-            scores = self.evaluator("", sample)
+            scores = self.evaluator("", sample, most_batches)
         if self.ema:
             info = self.task.run_info
             self.task.run_info = info._replace(is_ema=True)
             with self.ema.applied():
-                scores |= self.evaluator("_ema", sample)
+                scores |= self.evaluator("_ema", sample, most_batches)
             self.task.run_info = info
         return scores
 
@@ -51,11 +51,11 @@ class Scoring:
         self.is_untried = False
         stateful = [each for each in self.task.modules() if type(each).set_extra_state is not nn.Module.set_extra_state]
         states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
-        with keeping(self.task, named_tensors(self.task).items()), weights_to_use(self.task, self.optimizers):
-            names = numbers_of(self.evaluator("", sample=True, most_batches=1))
+        with keeping(self.task, saved_tensors(self.task)):
+            names = numbers_of(self._score(sample=True, most_batches=1))
         for module, state in zip(stateful, states, strict=True):
             module.set_extra_state(state)
-        self.best.require_among([*names, *(name.replace("/", "_ema/", 1) for name in names)])
+        self.best.require_among(names)
 
 
 def numbers_of(results: Results) -> dict[str, float]:

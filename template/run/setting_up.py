@@ -13,7 +13,7 @@ from ..training.advice import check_model
 from ..training.best import BestScore, known_direction
 from ..training.budget import RunProgress
 from ..training.evaluator import Evaluator
-from ..training.loaders import evaluation_loaders, open_split, training_loader
+from ..training.loaders import evaluation_loaders, open_splits, training_loader
 from ..training.placing import Placement
 from ..utils import UserError, set_seed, warn
 from ..utils.seeds import derive_seed, reseed
@@ -27,6 +27,7 @@ class Parts(NamedTuple):
     evaluator: Evaluator
     progress: RunProgress
     best: BestScore
+    draws_data: bool
 
 
 def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, seeds_data: bool) -> Parts:
@@ -40,7 +41,8 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
     if source and placement.is_whole:  # `dataset` may use the weights
         load_initial_weights(task, source)
     loads_later = source and not placement.is_whole
-    datasets = placement.main_first(lambda: _open_splits(task, config.eval.splits, seed if seeds_data else None))
+    splits = ["train", *config.eval.splits]
+    datasets, draws_data = placement.main_first(lambda: open_splits(task, splits, seed if seeds_data else None))
     loader, total = training_loader(task, datasets.pop("train"), train, config.data, seed, accelerator.device)
     evaluator = build_evaluator(task, datasets, config, accelerator)
     sample = config.eval.max_examples if evaluator.has_sample else None
@@ -60,13 +62,14 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
 
     placement.place(try_out)
     reseed(derive_seed(seed, "optimizers"), accelerator.device)
-    return Parts(task, loader, evaluator, RunProgress(train.steps, train.time, total, loader.settings.batch_size), best)
-
-
-def _open_splits(task: Task, splits: list[str], seed: int | None) -> dict[str, Any]:
-    return {
-        split: task.dataset(split) if seed is None else open_split(task, split, seed) for split in ["train", *splits]
-    }
+    return Parts(
+        task,
+        loader,
+        evaluator,
+        RunProgress(train.steps, train.time, total, loader.settings.batch_size),
+        best,
+        draws_data,
+    )
 
 
 def build_evaluator(task: Task, datasets: dict[str, Any], config: Config, accelerator: Accelerator) -> Evaluator:

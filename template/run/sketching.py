@@ -8,7 +8,7 @@ import torch
 from ..config import Config
 from ..task import Task, build_task
 from ..training.launcher import Layout, read_layout
-from ..training.loaders import open_split, training_loader
+from ..training.loaders import open_splits, training_loader
 from ..training.modes import begin_training
 from ..training.recomputing import recompute_blocks
 from ..training.sharding import make_mesh, shard
@@ -42,5 +42,7 @@ def sketch_task(config: Config, processes: int) -> Sketch:
         task = build_task(config)
     begin_training(task)
     train = config.train.model_copy(update={"batch_size": examples, "epochs": None})
-    loader, _ = training_loader(task, open_split(task, "train", config.seed), train, config.data, config.seed, CPU)
+    loader, _ = training_loader(
+        task, open_splits(task, ["train"], config.seed)[0]["train"], train, config.data, config.seed, CPU
+    )
     return Sketch(task, next(loader.load(CPU)).parts[0].data, examples, examples < own, layout)

@@ -9,7 +9,7 @@ from ..data.files import looking_once
 from ..data.fingerprints import fingerprints_of
 from ..task import build_task
 from ..training.layout import build_accelerator
-from ..training.loaders import open_split
+from ..training.loaders import open_splits
 from ..training.placing import Placement
 from ..utils import UserError, set_seed, warn, world_info_from_env
 from ..utils.files import replacing
@@ -44,8 +44,12 @@ def evaluate_run(
         placement = Placement(lambda: build_task(config, saved["assets"]), accelerator, config.distributed)
         task, was_whole = placement.task, placement.is_whole
         if was_whole:
-            load_trained(task, run, weights)
-        dataset = placement.main_first(lambda: open_split(task, split, config.seed))
+            with keeping_generators():
+                load_trained(task, run, weights)
+        # A task that draws its data may draw for all splits when the first is opened.
+        splits = list(dict.fromkeys(["train", *config.eval.splits] * saved.get("draws_data", False) + [split]))
+        seed = config.seed if saved.get("seeds_data") else None
+        dataset = placement.main_first(lambda: open_splits(task, splits, seed))[0][split]
         evaluator = build_evaluator(task, {split: dataset}, config, accelerator)
 
         def try_out() -> None:

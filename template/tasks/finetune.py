@@ -35,7 +35,8 @@ def pretrained(name: str, saved_config: Any = None) -> torch.nn.Module:
                 return model
         if config:
             return models.from_config(config, dtype=torch.float32)
-        return models.from_pretrained(name, dtype=torch.float32, use_safetensors=True)
+        # Kernels from the Hub would make the first launch compute otherwise than a resumed one.
+        return models.from_pretrained(name, dtype=torch.float32, use_safetensors=True, use_kernels=False)
 
 
 def _weight_files(name: str) -> list[Path]:

@@ -39,6 +39,7 @@ class Experience:
         shapes = {"state": [states], "action": [actions], "reward": [], "after": [states], "goes_on": []}
         self.memory = {name: np.zeros([task.settings.memory, *shape], np.float32) for name, shape in shapes.items()}
         self.steps = 0
+        self.state: np.ndarray
         self.begin_episode(task.config.seed, [])
 
     def __iter__(self) -> Iterator[Arrays]:

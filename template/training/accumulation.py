@@ -1,6 +1,7 @@
 """Turns the backward passes of all micro-batches and processes into the gradient of the global batch's mean loss."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Accumulator:
         self.guard = Guard(accelerator.mixed_precision == "fp16", max_bad_steps)
         self.buffers = Buffers(task)
         self.exchange = Exchange(self.device, replicas_of(next(task.parameters())) if self.sharded else None)
+        self.count_exchange = Exchange(self.device, None)
         self.batch: Any = None
         self.has_warned = False
 
@@ -71,13 +73,13 @@ class Accumulator:
         loss: Any = 0.0
         for name, (total, count) in means.items():
             is_term = name.startswith(TERM) and "loss" not in means
-            if is_term and name not in self.declared:
-                raise UserError(f"a loss with terms needs count_items(batch), and a count of {name.removeprefix(TERM)}")
+            if is_term and not overrides(self.task, "count_items"):
+                raise UserError("a loss with terms needs count_items(batch), which gives each one's count beforehand")
             if micro_batch.was_gathered:  # all processes have this value, and it must count once
-                share = self.declared[name] / (count + (count == 0)) if is_term else 1 / micro_batch.copies
+                share = self.declared.get(name, 0) / (count + (count == 0)) if is_term else 1 / micro_batch.copies
                 total, count = total * share, count * share
             if is_term:
-                loss = loss + total * (self.batch.size / (self.counts[name] or 1))
+                loss = loss + total * (self.batch.size / (self.counts.get(name) or 1))
             elif name == "loss":
                 loss = total
             if not micro_batch.is_filler:
@@ -139,14 +141,15 @@ class Accumulator:
             micro_batch.begin(part.is_filler)
             for name, count in self.task.count_items(part.data).items():
                 counts[TERM + name] = 0 if part.is_filler else count
-        names = sorted(self.part_counts[0])
-        totals = sum_over_processes([sum(counts[name] for counts in self.part_counts) for name in names])
-        self.counts = dict(zip(names, totals, strict=True))
+        own: Sums = {}
+        for name, count in itertools.chain(*(counts.items() for counts in self.part_counts)):
+            add_to(own, name, 0, count)
+        self.counts = {name: count for name, (_, count) in self.count_exchange([], own, [], {})[0].items()}
 
     def _require_declared_counts(self, terms: Sums) -> None:
         for name, (_, count) in terms.items():
-            if not math.isclose(count, self.counts[name], rel_tol=1e-4):
-                raise UserError(f"count_items gave {self.counts[name]:g} for {name}, but forward counted {count:g}")
+            if not math.isclose(count, declared := self.counts.get(name, 0), rel_tol=1e-4):
+                raise UserError(f"count_items gave {declared:g} for {name}, but forward counted {count:g}")
 
     def _check(self, means: Sums, loss: Any) -> None:
         if self.sharded and means and not _has_graph(loss):

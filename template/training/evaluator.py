@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -27,7 +26,7 @@ class Share(NamedTuple):
     """What one process found in a split."""
 
     sums: Sums
-    sums_if_gathered: Sums  # with its fillers, in which it has the same gathered rows as the others
+    gathered: dict[str, list[tuple[float, float, int]]]  # total, count and examples, in each pass that gathers
     rows: dict[str, list[tuple[int, Any]]]  # each `Collect`'s values, with their first place
 
 
@@ -97,7 +96,7 @@ class Evaluator:
         return {name: (float(next(numbers)), float(next(numbers))) for name in means}, rows
 
     def _measure(self, loader: Loader, most_batches: int | None) -> tuple[Sums, dict[str, Any]]:
-        own, device = Share({}, {}, defaultdict(list)), self.accelerator.device
+        own, device = Share({}, defaultdict(list), defaultdict(list)), self.accelerator.device
         for index, batch in enumerate(itertools.islice(loader.load(device), most_batches)):
             reseed(derive_seed(self.seed, loader.settings.split, index, self.accelerator.process_index), device)
             for part in batch.parts:
@@ -105,10 +104,10 @@ class Evaluator:
                 for name, mean in means.items():
                     add_to(own.sums, name, *((0.0, 0.0) if part.is_filler else mean))
                     if micro_batch.was_gathered:
-                        add_to(own.sums_if_gathered, name, *mean)
+                        own.gathered[name].append((*mean, len(part.places)))
                 for name, values in rows.items() if not part.is_filler else ():
                     own.rows[name].append((part.places.start, values))
-            if own.sums_if_gathered and len(batch.parts) > 1 and not self.has_warned:
+            if own.gathered and len(batch.parts) > 1 and not self.has_warned:
                 self.has_warned = True
                 warn("`gather` sees one micro-batch of each process in evaluation too: set eval.batch_size")
         micro_batch.begin()
@@ -145,10 +144,12 @@ def _total(shares: list[Share]) -> Sums:
     for share in shares:
         for name, pair in share.sums.items():
             add_to(sums, name, *pair)
-    for name, (total, count) in shares[0].sums_if_gathered.items():
-        others = [share.sums_if_gathered.get(name, (0, 0)) for share in shares]
-        if all(math.isclose(total, each[0], rel_tol=1e-6) and count == each[1] for each in others):
-            sums[name] = total, count
+    for name in shares[0].gathered:
+        passes = [share.gathered[name] for share in shares]
+        if len(set(map(len, passes))) == 1:
+            totals, counts, examples = np.array(passes).transpose(2, 0, 1)  # each by process and pass
+            if np.allclose(totals, totals[0], 1e-6, 0) and (counts == counts[0]).all() and (counts != examples).any():
+                sums[name] = float(totals[0].sum()), float(counts[0].sum())
     return sums
 
 

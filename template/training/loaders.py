@@ -15,13 +15,22 @@ from ..data.loader import Endless, Loader, Loading
 from ..task import Task, overrides
 from ..utils import UserError, get_world_size, warn
 from ..utils.console import note
-from ..utils.seeds import derive_seed, reseed
+from ..utils.seeds import derive_seed, has_drawn_since, reseed
 
 
-def open_split(task: Task, split: str, seed: int) -> Any:
-    """The same data in every launch and in eval.py, even if the task draws it."""
-    reseed(derive_seed(seed, "dataset", split))
-    return task.dataset(split)
+def open_splits(task: Task, splits: list[str], seed: int | None) -> tuple[dict[str, Any], bool]:
+    """The same data in every launch, even if the task draws it. Also tells whether it drew for any split."""
+    datasets, is_drawn = {}, False
+    for split in splits:
+        if seed is not None:
+            reseed(derive_seed(seed, "dataset", split))
+        datasets[split] = task.dataset(split)
+        is_drawn |= seed is not None and has_drawn_since(derive_seed(seed, "dataset", split))
+        if isinstance(datasets[split], torch.utils.data.DataLoader):
+            raise UserError(
+                f'dataset("{split}") returns a DataLoader, but the loop makes the batches: return its dataset'
+            )
+    return datasets, is_drawn
 
 
 def training_loader(
@@ -42,10 +51,11 @@ def training_loader(
         raise UserError(f"{type(task).__name__} does not stream: leave out data.streaming")
 
     _check(dataset, "train")
+    settings = settings._replace(has_own_order=overrides(task, "epoch_order"))
     loader = Loader(dataset, settings, _collate(task), lambda epoch: epoch_order(task, len(dataset), seed, epoch))
+    length = loader.order.length
     if not train.epochs:
         return loader, None
-    length = len(loader.order(0))
     size, total = min(train.batch_size, length), math.ceil(train.epochs * length)
     if size < train.batch_size:
         note(f"train.batch_size is more than an epoch, so each step takes all {length:,} examples")

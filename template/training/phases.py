@@ -89,7 +89,7 @@ class OptimizerGroup:
     def _adopt(self, group: dict[str, Any], optimizer: Any) -> None:
         names = inspect.signature(type(optimizer)).parameters.keys() & group.keys() - {"params"}
         settings = {name: group[name] for name in sorted(names) if not torch.is_tensor(group[name])}
-        group[FIRST] = settings | {"lr": _rate(group)}
+        group[FIRST] = settings | {"lr": float(group["initial_lr"]) if "initial_lr" in group else _rate(group)}
         self._scale(group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,7 +99,10 @@ class OptimizerGroup:
         for index, optimizer in enumerate(self.optimizers):
             later = optimizer.param_groups[self.first_groups[index] :]
             added = [[names.get(id(each)) for each in group["params"]] for group in later]
-            state[f"{type(optimizer).__name__}-{index}"] = optimizer.state_dict() | {"added_groups": added}
+            state[f"{type(optimizer).__name__}-{index}"] = optimizer.state_dict() | {
+                "added_groups": added,
+                "is_scheduled": self.factor is not None,
+            }
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -112,8 +115,9 @@ class OptimizerGroup:
             # compat: end
             for names in saved.pop("added_groups")[len(optimizer.param_groups) - first :]:
                 optimizer.add_param_group({"params": [named[name] for name in names]})
+            is_scheduled = saved.pop("is_scheduled", True)
             for saved_group, group in zip(saved["param_groups"], optimizer.param_groups[:first], strict=False):
-                _take_changed_settings(saved_group, group[FIRST])
+                _take_changed_settings(saved_group, group, is_scheduled)
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             for position, like in enumerate(parameters):
                 values = saved["state"].get(position, {})
@@ -129,11 +133,16 @@ def _rate(group: dict[str, Any]) -> float | None:
     return None if (rate := group.get("lr")) is None else float(rate)
 
 
-def _take_changed_settings(saved: dict[str, Any], now: dict[str, Any]) -> None:
+def _take_changed_settings(saved: dict[str, Any], fresh: dict[str, Any], is_scheduled: bool) -> None:
     """A setting that this launch's config changes wins over the saved one, which the task may have moved."""
-    before = saved.get(FIRST, {})
-    saved.update({name: value for name, value in now.items() if name not in before or before[name] != value})
-    saved[FIRST] = now
+    before, now, rate = saved.get(FIRST, {}), fresh[FIRST], saved.get("lr")
+    changed = {name: value for name, value in now.items() if name not in before or before[name] != value}
+    saved.update(changed, **{FIRST: now})
+    if is_scheduled:  # the saved rate was our schedule's, which may be off now
+        saved["lr"] = now["lr"]
+    elif "lr" in changed and before.get("lr") and now["lr"] is not None:  # the task's own schedule goes on, scaled
+        saved["lr"] = rate * now["lr"] / before["lr"]
+        saved.update({name: value for name, value in fresh.items() if name.endswith("_lr")})
     saved.pop(LAST_RATE, None)
 
 

@@ -1,6 +1,6 @@
 """Learning rates: the `schedule:` section as a function of the step, and a task's own schedulers."""
 
-from itertools import takewhile
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,19 +42,30 @@ class OwnSchedulers:
 
     def __init__(self, task: object) -> None:
         self.task = task
+        self.first_rates = {
+            name: [group.get("initial_lr") for group in each.optimizer.param_groups]
+            for name, each in self._find().items()
+        }
 
     def _find(self) -> dict[str, LRScheduler]:
-        found = {}
+        found: dict[str, LRScheduler] = {}
         for name, value in vars(self.task).items():
             items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            for index, scheduler in enumerate(takewhile(lambda each: isinstance(each, LRScheduler), items)):
-                found[f"{name}-{index}"] = scheduler
+            found |= {f"{name}-{n}": each for n, each in enumerate(islice(items, 100)) if isinstance(each, LRScheduler)}
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: scheduler.state_dict() for name, scheduler in self._find().items()}
+        return {name: [each.state_dict(), self.first_rates.get(name)] for name, each in self._find().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, scheduler in self._find().items():
             if name in state:
-                scheduler.load_state_dict(state[name])
+                saved, first_rates = state[name]
+                is_same = first_rates == self.first_rates.get(name)
+                scheduler.load_state_dict(saved if is_same else _without_rates(saved))
+
+
+def _without_rates(state: dict[str, Any]) -> dict[str, Any]:
+    """So that a scheduler, and those inside it, keep the rates that this launch gave them."""
+    inner = {"_schedulers": list(map(_without_rates, state["_schedulers"]))} if "_schedulers" in state else {}
+    return {name: value for name, value in state.items() if name not in ("base_lrs", "max_lrs")} | inner

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..utils import is_distributed, is_main_process, warn
+from ..utils import gather, is_distributed, is_main_process, warn
 from ..utils.gradients import total_norm
 from ..utils.processes import as_vector, from_each_process
 from ..utils.weights import list_tensors, put_back
@@ -26,6 +26,11 @@ def sum_gradients(
 ) -> tuple[list[float], float]:
     """Sums the gradients over all processes, and `numbers` in the same collective. Returns those, and the norm."""
     kinds = [NONE if each.grad is None else SPARSE if each.grad.is_sparse else DENSE for each in parameters]
+    rows = {
+        id(each): each.grad.coalesce().indices()[0]
+        for each in parameters
+        if each.grad is not None and each.grad.is_sparse
+    }
     gradients = []
     for parameter in parameters:
         parameter.grad = dense = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
@@ -40,8 +45,13 @@ def sum_gradients(
 
     *sums, norm = torch.cat([vector, total_norm(gradients).to(vector)[None]]).tolist()
     for parameter, kind in zip(parameters, sums, strict=False):
-        if kind <= NONE:  # optimizers leave a parameter without a gradient alone, but not one with zeros
-            parameter.grad = None if kind == NONE else parameter.grad.to_sparse(1)  # type: ignore[union-attr]
+        if kind == NONE:  # optimizers leave a parameter without a gradient alone, but not one with zeros
+            parameter.grad = None
+        elif kind < NONE and parameter.grad is not None:  # and likewise a row
+            used = gather(rows.get(id(parameter), torch.zeros(0, dtype=torch.long, device=device))).unique()
+            parameter.grad = torch.sparse_coo_tensor(
+                used[None], parameter.grad[used], parameter.shape, check_invariants=False
+            )
     return sums[len(parameters) :], norm
 
 

@@ -38,8 +38,9 @@ def units(task: nn.Module, layout: Layout) -> list[nn.Module]:
             raise UserError(f"fsdp_transformer_layer_cls_to_wrap: the model has no {', '.join(sorted(missing))}")
         return [each for each in task.modules() if type(each).__name__ in layout.wrap_classes]
     ends = []  # transformers' models name these, and call them as modules
-    for model in task.modules():
-        if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None:
+    models: list[Any] = [each for each in task.modules() if hasattr(each, "get_output_embeddings")]
+    for model in models:
+        if model.get_output_embeddings() is not None:
             ends += [model.get_input_embeddings(), model.get_output_embeddings()]
     return blocks(task) + [each for each in ends if get_param_count(each) >= LARGE_LAYER]
 

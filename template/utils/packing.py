@@ -1,6 +1,6 @@
 """A state of tensors, arrays, numbers, text and containers as JSON and named tensors, so that nothing is pickled."""
 
-from collections import deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +12,7 @@ from .errors import UserError
 
 LONG = 100  # from so many like items on, a list is stored as columns
 PLAIN = (type(None), bool, int, float, str)
+FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, list, set, dict)}
 
 
 def pack(state: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -36,7 +37,11 @@ class _Packer:
                 return self._array(value, name)
             case bytes():
                 return {"$bytes": self.pack(np.frombuffer(value, np.uint8), name)}
-            case dict():
+            case Counter() | OrderedDict():
+                return {"$" + ("counter" if isinstance(value, Counter) else "ordered"): self.pack(dict(value), name)}
+            case defaultdict(default_factory=type() as factory) if factory in FACTORIES.values():
+                return {"$default": self.pack(dict(value), name), "factory": factory.__name__}
+            case dict() if not isinstance(value, defaultdict):
                 items = {key: self.pack(item, f"{name}/{key}".lstrip("/")) for key, item in value.items()}
                 if all(isinstance(key, str) and not key.startswith("$") for key in items):
                     return items
@@ -76,7 +81,9 @@ class _Packer:
         return {"$array": self._tensor(tensor, name), "dtype": kind, "shape": array.shape}
 
     def _sequence(self, items: Any, name: str) -> Any:
-        if len(items) >= LONG and len(set(map(type, items))) == 1 and (columns := self._columns(items, name)):
+        # A named tuple comes back as another class with the same fields.
+        kinds = {getattr(kind, "_fields", kind) for kind in set(map(type, items))} if len(items) >= LONG else set()
+        if len(kinds) == 1 and (columns := self._columns(items, name)):
             return columns
         return [self.pack(item, f"{name}/{index}") for index, item in enumerate(items)]
 
@@ -87,7 +94,7 @@ class _Packer:
             return {"$numbers": self.pack(np.array(items), name)}
         if isinstance(first, np.generic) or (type(first) in (np.ndarray, Tensor) and _are_alike(items)):
             return {"$rows": self.pack(torch.stack(list(items)) if type(first) is Tensor else np.array(items), name)}
-        if isinstance(first, dict) and first and all(item.keys() == first.keys() for item in items):
+        if type(first) is dict and first and all(item.keys() == first.keys() for item in items):
             return {"$dicts": self.pack({key: [item[key] for item in items] for key in first}, name)}
         if isinstance(first, tuple | list) and 0 < len(first) < LONG and len(set(map(len, items))) == 1:
             columns = [[item[place] for item in items] for place in range(len(first))]
@@ -129,6 +136,12 @@ def unpack(packed: Any, get_tensor: Callable[[str], Tensor], find: Callable[[str
                 return tuple(restore(items))
             case {"$deque": items, "maxlen": maxlen}:
                 return deque(restore(items), maxlen)
+            case {"$counter": items}:
+                return Counter(restore(items))
+            case {"$ordered": items}:
+                return OrderedDict(restore(items))
+            case {"$default": items, "factory": factory}:
+                return defaultdict(FACTORIES[factory], restore(items))
             case {"$set": items}:
                 return set(restore(items))
             case {"$numbers": array}:

@@ -130,7 +130,7 @@ def weights_can_wait() -> bool:
 def without_weights() -> Iterator[None]:
     """Parameters made in this block have shapes and no values. Buffers are made as ever."""
 
-    def on_meta(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
+    def on_meta(module: nn.Module, name: str, parameter: Tensor) -> Any:
         is_done = parameter.is_meta or is_lazy(parameter)
         return None if is_done else nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
 
@@ -149,7 +149,7 @@ def load_later(model: nn.Module, find_files: Callable[[], Iterable[Path]], prefi
     """
     if _weights.get() == "none":  # no weights are wanted at all
         return True
-    stored = {}
+    stored: dict[str, Stored] = {}
     for path in find_files():
         with safe_open(path, "pt") as file:
             stored |= {key: Stored(key, file.get_slice(key).get_shape(), [path]) for key in file.keys()}  # noqa: SIM118

@@ -121,7 +121,7 @@ def from_all(compute: Callable[[], T]) -> list[T]:
     if _store is None:
         return from_each_process(compute())
     key = f"message/{next(_messages)}"
-    _store.append(key, json.dumps(compute()) + "\n")
+    _store.append(key, json.dumps(compute()) + "\n")  # type: ignore[attr-defined]
     if _store.add(f"{key}/count", 1) == dist.get_world_size():
         _store.set(f"{key}/all", "")
     wait_for(f"{key}/all")

@@ -54,3 +54,10 @@ def keeping_generators(device: torch.device | None = None) -> Iterator[None]:
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+def has_drawn_since(seed: int) -> bool:
+    """Whether anything has used the host's generators since `reseed(seed)`."""
+    now = random.random(), np.random.rand(), torch.rand(()).item()
+    reseed(seed)
+    return now != (random.random(), np.random.rand(), torch.rand(()).item())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .shards import loaded, local_part, shard_like
-from .weights import keeping, list_tensors, named_tensors, plain_name, unwrap
+from .weights import keeping, list_tensors, named_tensors, plain_name, saved_tensors, unwrap
 
 Decay = Literal["constant", "warmup", "cosine"]
 # Where a tensor lives rather than the tensor itself, which `.to()` and FSDP replace.
@@ -137,31 +137,31 @@ class WeightEMA(_Decaying):
         self.model = unwrap(model)
         self._averages: dict[str, Tensor] = {}
         self._layout: list[tuple[int, torch.Size]] = []
-        self._found = self._pairs()
+        self._found = self._pairs(begin_new=True)
 
-    def _pairs(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """The model as it is now. A weight that is new begins its own average."""
+    def _pairs(self, begin_new: bool = False) -> dict[str, tuple[Tensor, Tensor]]:
+        """The model as it is now. A weight that is new begins its average in its first update."""
         pairs = {}
         for name, tensor in named_tensors(self.model).items():
-            if _is_averaged(name, tensor):
-                average = self._averages.get(name)
-                if average is None or average.shape != tensor.shape:
-                    average = self._averages[name] = _at_least_float32(tensor.detach().clone())
-                pairs[name] = average, tensor
+            is_known = name in self._averages and self._averages[name].shape == tensor.shape
+            if not is_known and begin_new and _is_averaged(name, tensor):
+                self._averages[name], is_known = _at_least_float32(tensor.detach().clone()), True
+            if is_known:
+                pairs[name] = self._averages[name], tensor
         return pairs
 
     @torch.no_grad()
     def update(self, done: float | None = None) -> None:
         tensors = list_tensors(self.model, "_parameters", "_buffers")
         if (layout := [(id(each), each.shape) for each in tensors]) != self._layout:
-            self._layout, self._found = layout, self._pairs()
+            self._layout, self._found = layout, self._pairs(begin_new=True)
         _blend(list(self._found.values()), 1 - self.current_decay(done))
         self.updates += 1
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Enter it outside autocast, which keeps casts of the weights that it has seen."""
-        with keeping(self.model, named_tensors(self.model).items()):
+        with keeping(self.model, saved_tensors(self.model)):
             for average, tensor in self._pairs().values():
                 apply_average(local_part(average), local_part(tensor.detach()))
             yield
@@ -173,8 +173,13 @@ class WeightEMA(_Decaying):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = int(loaded(state["_extra_state"]))
-        for name, (average, _) in self._pairs().items():
-            average.copy_(shard_like(state[f"module.{plain_name(name)}"], average))
+        for name, (average, _) in self._pairs(begin_new=True).items():
+            saved = state.get(f"module.{plain_name(name)}")
+            if saved is not None and saved.shape == average.shape:
+                average.copy_(shard_like(saved, average))
+            else:
+                del self._averages[name]
+        self._layout = []
 
 
 def apply_average(average: Tensor, weight: Tensor) -> None:

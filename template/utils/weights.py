@@ -38,6 +38,14 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict([*model.named_parameters(), *model.named_buffers()])
 
 
+def saved_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Without the buffers that are not persistent, such as caches."""
+    passing = {
+        id(module._buffers.get(name)) for module in model.modules() for name in module._non_persistent_buffers_set
+    }
+    return [(name, each) for name, each in named_tensors(model).items() if id(each) not in passing]
+
+
 def list_tensors(model: nn.Module, *kinds: Literal["_parameters", "_buffers"]) -> list[Tensor]:
     """As `parameters()` or `buffers()` but with repeats, and ten times as quick, so that each step can look anew."""
     modules = [model]

@@ -98,7 +98,8 @@ class Terms(Uneven):
         return {"labelled": self.errors(batch)[batch["x"][:, 0] > 0.5], "all": self.model(batch["x"]).abs()}
 
     def count_items(self, batch):
-        return {"labelled": (batch["x"][:, 0] > 0.5).sum(), "all": len(batch["x"])}
+        counts = {"labelled": (batch["x"][:, 0] > 0.5).sum(), "all": len(batch["x"])}
+        return {name: count for name, count in counts.items() if count}
 
     def forward(self, batch):
         return {"loss": {name: Mean.of(each) for name, each in self.terms(batch).items()}}
@@ -237,6 +238,8 @@ class Misused(Base):
             walk = SavedWalk(self)
             walk.state_dict = lambda: {"generator": np.random.default_rng()}
             return walk
+        if self.settings.flaw == "loader":
+            return torch.utils.data.DataLoader(rows(split), 4)
         return iter(rows(split)) if self.settings.flaw == "endless" and split == "train" else rows(split)
 
     def epoch_order(self, epoch):

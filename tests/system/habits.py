@@ -1,6 +1,7 @@
 """Things that people do in PyTorch, each as a task, and a loop with nothing of ours to compare them with."""
 
 import copy
+import functools
 import os
 import signal
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.optim.lr_scheduler import LambdaLR
 
 from template.config import Section
 from template.task import Mean, Task
@@ -104,6 +106,15 @@ class Unfreezing(Base):
         self.model[-1].bias.requires_grad_(done < 0.75)
 
 
+class OnceOnly(Unfreezing):
+    """What a resumed run does not see again."""
+
+    def before_step(self, done):
+        if done == 0.25:
+            self.model[0].requires_grad_(True)
+            self.model[-1].bias.requires_grad_(False)
+
+
 class LaterGroup(Base):
     """The group is added once, at a step that a resumed run does not see again."""
 
@@ -191,7 +202,7 @@ class Sparse(Base):
         return [torch.optim.SparseAdam(self.parameters(), 0.05)]
 
     def errors(self, batch):
-        return super().errors(batch | {"x": (batch["x"] * 5 + 20).long()})
+        return super().errors(batch | {"x": (batch["x"] * 5 + 20).long()}) * (batch["x"][:, 0] > 0)
 
 
 class Penalty(Base):
@@ -220,6 +231,7 @@ class Growing(Base):
     def network(self):
         self.register_buffer("history", torch.zeros(0, dtype=torch.float64))
         self.register_buffer("first", None)
+        self.register_buffer("places", torch.arange(4).expand(3, 4), persistent=False)
         self.register_buffer("links", torch.eye(4, dtype=torch.float64).to_sparse())
         self.register_buffer("mask", torch.tensor([0, -torch.inf], dtype=torch.float64))
         return layers()
@@ -310,7 +322,7 @@ class Popping(Base):
 
 LIKE_A_PLAIN_LOOP = [
     *[Unfreezing, LaterGroup, LaterModule, Scheduler, Hooks, Shrinking, Parametrized, Tied, Experts, Sparse],
-    *[Penalty, Skipping, Growing, ExtraState, OwnTrain, Ramp, Popping],
+    *[OnceOnly, Penalty, Skipping, Growing, ExtraState, OwnTrain, Ramp, Popping],
 ]
 
 
@@ -379,6 +391,41 @@ class Noisy(Base):
 
     def errors(self, batch):
         return super().errors(batch | {"y": batch["y"] + getattr(self, "shift", 0)})
+
+
+class SplitOnce(Base):
+    """Whichever split is asked for first draws both."""
+
+    @functools.cached_property
+    def halves(self):
+        return dict(zip(["train", "val"], torch.utils.data.random_split(rows("", 2 * ROWS), [ROWS] * 2), strict=True))
+
+    def dataset(self, split):
+        return self.halves[split]
+
+
+class Curriculum(Base):
+    def after_step(self, done):
+        self.reach = int(6 + 42 * done)
+
+    def epoch_order(self, epoch):
+        return torch.randint(getattr(self, "reach", 6), [ROWS + 5])
+
+    def get_extra_state(self):
+        return getattr(self, "reach", 6)
+
+    def set_extra_state(self, state):
+        self.reach = state
+
+
+class Halving(Base):
+    def optimizers(self):
+        (optimizer,) = Task.optimizers(self)
+        self.parts = {"optimizer": optimizer, "scheduler": LambdaLR(optimizer, lambda step: 0.5 ** (step // 4))}
+        return [optimizer]
+
+    def after_step(self, done):
+        self.parts["scheduler"].step()
 
 
 class Offset(torch.optim.SGD):
@@ -512,6 +559,8 @@ class Faulty(Base):
 
     def evaluate(self):
         print("evaluating" * (get_rank() == 0))
+        if self.run_info.is_ema and self.settings.fault == "none":
+            return {"of_the_ema": 1}
         return {"vector": torch.ones(2)} if self.settings.fault == "evaluate" else {"one": 1}
 
     def after_step(self, done):

@@ -151,6 +151,7 @@ def test_processes_that_read_different_items_are_stopped(run):
         (algorithms.Misused, ["task.flaw=terms"], "needs count_items"),
         (algorithms.Misused, ["task.flaw=order"], "whole numbers from 0 to 47"),
         (algorithms.Misused, ["task.flaw=length"], "13 indices for epoch 1, but 12"),
+        (algorithms.Misused, ["task.flaw=loader"], "returns a DataLoader"),
         (algorithms.Miscounted, [], "count_items gave 12 for loss/labelled"),
         (algorithms.GAN, ["log.trackers=[tensorbored]"], "but not tensorbored"),
         (algorithms.GAN, ["log.trackers=[aim]"], "aim is not installed"),

@@ -105,12 +105,35 @@ def test_a_ramp_reaches_the_ema_and_eval(run):
             assert found[f"{prefix}/is_ema"] == (prefix == "val_ema")
 
 
-@pytest.mark.parametrize("habit", [habits.Noisy, habits.Switching, habits.OwnTrain])
+@pytest.mark.parametrize("habit", [habits.Noisy, habits.Switching, habits.OwnTrain, habits.SplitOnce])
 def test_how_often_a_run_evaluates_changes_no_bit(habit, tmp_path):
     for every in (1, 99):
         here(tmp_path / str(every), habit, f"eval.every={every}")
     assert outcome(tmp_path / "1")[0] == outcome(tmp_path / "99")[0]
     assert evaluate_run(tmp_path / "1")["val/loss"] == curve(tmp_path / "1", "val/loss")[-1]
+
+
+def test_a_curriculum_is_the_same_with_workers_and_after_a_resume(tmp_path):
+    here(tmp_path / "unbroken", habits.Curriculum)
+    assert train(tmp_path / "resumed", *words(habits.Curriculum), env={"KILL_AT": "11"}).statuses == [-9]
+    train(tmp_path / "resumed", *words(habits.Curriculum, "data.workers=2")).ok()
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "unbroken")
+
+
+def test_a_branch_scales_the_tasks_own_schedule_and_can_turn_ours_off(tmp_path):
+    here(tmp_path / "own", habits.Halving, "checkpoint.keep_every=6")
+    here(tmp_path / "lower", habits.Halving, f"run.branch_from={tmp_path}/own/checkpoints/step-6", "optim.lr=0.001")
+    assert curve(tmp_path / "lower", "lr")[6:] == pytest.approx([0.001 * 0.5 ** (n // 4) for n in range(6, STEPS)])
+    here(tmp_path / "cosine", habits.Base, "schedule.kind=cosine", "checkpoint.keep_every=6")
+    here(tmp_path / "off", habits.Base, f"run.branch_from={tmp_path}/cosine/checkpoints/step-6")
+    assert set(curve(tmp_path / "off", "lr")[6:]) == {0.05}
+
+
+def test_the_early_try_of_evaluate_knows_a_metric_of_the_ema_alone(run):
+    endless = ["train.steps=100000000", "eval.every=100000000", "run.time_limit=0.001"]
+    assert (
+        here(run, habits.Faulty, "task.fault=none", "checkpoint.best_metric=val_ema/of_the_ema", *endless)["step"] == 1
+    )
 
 
 def test_an_optimizer_with_eval_is_evaluated_and_exported_there(run):

@@ -32,6 +32,7 @@ def through_files(state):
         ],
         [torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.complex128), torch.ones(2).bfloat16()],
         collections.deque([1, 2], maxlen=3),
+        [collections.Counter("aab"), collections.OrderedDict(b=1), collections.defaultdict(list, a=[1])],
         np.random.default_rng(0).bit_generator.state,
         [[n, 0.5, "x", (n,)] for n in range(200)],
         [{"x": torch.full([2], n), "ragged": np.zeros(n % 3)} for n in range(200)],
@@ -43,7 +44,7 @@ def test_a_state_comes_back_as_it_was(state):
 
 def test_a_long_list_of_transitions_is_a_few_arrays():
     memory = collections.deque(Transition(np.full(3, n), n % 2, n / 7, {"over": n > 9}) for n in range(5000))
-    packed, tensors = pack(memory)
+    packed, tensors = pack([*through_files(memory), memory[0]])  # as after a resume
     assert len(json.dumps(packed)) < 2000 and len(tensors) < 10
     last = through_files(memory)[-1]
     assert (last.state.tolist(), last.action, last.reward, last.more) == ([4999] * 3, 1, 4999 / 7, {"over": True})
