@@ -14,7 +14,7 @@ from typing import Any
 
 from .measuring import print_table, python
 
-LLAMA = {"vocab_size": 16000, "hidden_size": 1024, "intermediate_size": 2560, "num_hidden_layers": 11}
+LLAMA = {"vocab_size": 16000, "hidden_size": 1024, "intermediate_size": 2688, "num_hidden_layers": 11}
 LLAMA |= {"num_attention_heads": 16}
 PARTS = ["start", "training", "saving", "resume", "export"]
 
@@ -64,11 +64,11 @@ def note_peaks(notes: str) -> None:
 
 
 def peaks(folder: Path, processes: int, *settings: str) -> dict[str, int]:
-    """Of a run that stops after a step, and goes on for three more, with a checkpoint written beside each."""
+    """Of a run that stops after a step, and goes on for two more, with a checkpoint written beside each."""
     found: dict[str, int] = {}
     with tempfile.TemporaryDirectory(dir=folder) as run:
         words = ["--config=configs/finetune.yaml", "distributed.fsdp=true", "wandb.mode=disabled", "checkpoint.every=1"]
-        words += ["train.steps=4", f"train.batch_size={processes}", "data.val_fraction=0.01", f"run.dir={run}/run"]
+        words += ["train.steps=3", f"train.batch_size={processes}", "data.val_fraction=0.01", f"run.dir={run}/run"]
         for limit in ("0.001", "null"):
             python(
                 "-m",
@@ -96,6 +96,7 @@ def run() -> None:
             found = peaks(folder, processes, *target, f"model.name={folder / 'llama'}")
             units = [4 * params] + [16 * params / processes] * 4
             ratios = [(found[part] - idle) / unit for part, unit in zip(PARTS, units, strict=True)]
+            print(kind, processes, ratios, file=sys.stderr)
             rows.append([kind, processes, *ratios, (max(found.values()) - idle) / 2**20])
     print(f"{params:,} parameters. The start is over the weights, and the rest over a share of 16 bytes a parameter.")
     print_table(["model", "processes", *PARTS, "peak, MiB"], rows)

@@ -12,6 +12,7 @@ from . import config as configuration
 from .optimizer import build_optimizer
 from .utils import UserError
 from .utils.instantiation import build, resolve
+from .utils.paging import building_model
 from .utils.seeds import reseed
 
 
@@ -64,7 +65,8 @@ class Task(nn.Module):
             if choices.get(key, value) != value:
                 raise UserError(f"{key} is {choices[key]}, but the trained weights need {value}")
         reseed(config.seed % 2**32)  # the same model, whatever `prepare` drew or found in a cache
-        self.model = self.build_model()
+        with building_model():
+            self.model = self.build_model()
 
     def prepare(self) -> dict[str, Any]:
         """What the model needs to know of the data, as JSON: labels, statistics, a vocabulary. The run keeps it."""

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..config import Config
 from ..task import Task
-from ..training.launcher import read_layout
-from ..training.layout import build_accelerator
+from ..training.launcher import Layout, read_layout
+from ..training.layout import start_accelerator
 from ..training.recomputing import recompute_blocks
 from ..training.replicas import Buffers
 from ..training.replicas import take_from_main as share_buffers
@@ -20,7 +20,7 @@ __all__ = ["blocks", "distribute", "is_fsdp", "saved_buffers", "set_up", "share_
 
 
 def set_up(config: Config) -> Accelerator:
-    accelerator = build_accelerator(config.train, config.distributed)
+    accelerator = start_accelerator(config.train, config.distributed)
     accelerator.ddp_handler = DistributedDataParallelKwargs(
         find_unused_parameters=config.distributed.find_unused_parameters
     )
@@ -35,7 +35,7 @@ def distribute(task: Task, ema: EMA | None, accelerator: Accelerator, config: Co
         recompute_blocks(task)
     if layout.fsdp:
         for module in [task, ema.module] if ema else [task]:
-            shard(module, make_mesh(accelerator.device, 1), layout._replace(has_unused=False))
+            shard(module, make_mesh(accelerator.device, 1), Layout(fsdp=True))
         if accelerator.native_amp:
             vars(task)["forward"] = accelerator.autocast()(task.forward)
         model: Any = task

@@ -16,7 +16,7 @@ from ..utils import RunError, UserError, get_rank, is_main_process
 from ..utils.files import sync, write_text
 from ..utils.packing import pack, unpack
 from ..utils.shards import Stored, is_sharded, local_part, whole
-from ..utils.tensor_files import host_copy, write_tensors
+from ..utils.tensor_files import host_copy, write_in_turn
 
 FORMAT = 2  # format 1 is the case with one shard
 STATE, SUMS, KEEP = "state.json", "SHA256SUMS", "KEEP"
@@ -65,9 +65,7 @@ def write(folder: Path, content: Snapshot, launch: str, must_give_up: Callable[[
     partial, shard = folder.with_name(f".partial-{folder.name}-{launch}"), get_rank()
     if shard < content.shards:
         partial.mkdir(parents=True, exist_ok=True)
-        write_tensors(content.tensors, file := partial / shard_name(shard))
-        content.tensors.clear()
-        sync(file)
+        write_in_turn(content.tensors, file := partial / shard_name(shard), {})
         write_text(partial / f"{shard}.sum", _checksum(file))
     if is_main_process():
         (partial / STATE).write_text(content.state)

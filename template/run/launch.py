@@ -71,7 +71,7 @@ class Run:
             self.seeds_data = self.folder.source.get("seeds_data", False)
         # compat: end
         parts = set_up_task(config, accelerator, self.folder, self.seeds_data)
-        self.task, self.loader, self.evaluator, self.progress, self.best, self.draws_data = parts
+        self.task, self.loader, self.evaluator, self.progress, self.best, self.draws_data, self.try_out_later = parts
         self.statistics, self.agreed = Statistics(self.stop.started), News()
         self.scores: Results = {}
         self.has_updated = self.is_best = False  # in this step
@@ -133,6 +133,9 @@ class Run:
             self.task.zero_grad()
         if self.progress.step == self.first_step + 1:  # only now do the optimizers have a state
             pack(state_of_parts(self.state))
+            if self.try_out_later:
+                with exclude_from_timer(self.timer):
+                    self.try_out_later()
         if self.scoring.is_untried and self.progress.seconds_until(self.config.eval.every) > LONG_WAIT:
             with exclude_from_timer(self.timer):
                 self.scoring.try_out()

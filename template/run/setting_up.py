@@ -1,5 +1,6 @@
 """Builds a task with its data, and tries it out. Nothing here writes, so a mistake leaves no half-made run."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Parts(NamedTuple):
     progress: RunProgress
     best: BestScore
     draws_data: bool
+    try_out_later: Callable[[], None] | None  # a large model's first pass is its first step
 
 
 def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, seeds_data: bool) -> Parts:
@@ -51,8 +53,6 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
     )
 
     def try_out() -> None:
-        if source and loads_later:
-            load_initial_weights(task, source)
         needs_a_batch = any(map(is_lazy, task.parameters())) and not isinstance(loader.dataset, Endless)
         names = evaluator.try_out(spare=loader if needs_a_batch else None)
         check_model(task)
@@ -60,16 +60,12 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
         if evaluator.needs_gradients and placement.layout.fsdp:
             raise UserError("forward takes a gradient itself, as for a penalty, which FSDP cannot do: train without it")
 
-    placement.place(try_out)
+    placement.place(try_out if placement.is_whole else lambda: None)
+    if source and loads_later:
+        load_initial_weights(task, source)
     reseed(derive_seed(seed, "optimizers"), accelerator.device)
-    return Parts(
-        task,
-        loader,
-        evaluator,
-        RunProgress(train.steps, train.time, total, loader.settings.batch_size),
-        best,
-        draws_data,
-    )
+    progress = RunProgress(train.steps, train.time, total, loader.settings.batch_size)
+    return Parts(task, loader, evaluator, progress, best, draws_data, None if placement.is_whole else try_out)
 
 
 def build_evaluator(task: Task, datasets: dict[str, Any], config: Config, accelerator: Accelerator) -> Evaluator:

@@ -14,6 +14,10 @@ from .launcher import refuse_what_is_not_obeyed
 
 def build_accelerator(train: Train, distributed: Distributed) -> Accelerator:
     refuse_what_is_not_obeyed()
+    return start_accelerator(train, distributed)
+
+
+def start_accelerator(train: Train, distributed: Distributed) -> Accelerator:
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     precision = {"fp32": "no", "auto": launched}.get(train.precision, train.precision)
     if train.precision == "auto" and launched == "no":

@@ -1,5 +1,6 @@
 """Builds a task and puts it on its devices, so that under FSDP no process ever holds a large model whole."""
 
+import ctypes
 import io
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -23,6 +24,7 @@ from .sharding import make_mesh, shard
 
 T = TypeVar("T")
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+M_MMAP_THRESHOLD = -3
 
 
 class Placement:
@@ -37,9 +39,12 @@ class Placement:
             self.task = tried[0]
         else:  # it is large, so all begin again, together
             self.pager.in_use.clear()
+            _return_freed_memory()
             with redirect_stdout(io.StringIO()), self.pager.watching(is_in_step=True):
                 self.task = build()
         self.is_whole = not (self.pager.away or any(each.is_meta for each in self.task.parameters()))
+        if not self.is_whole:
+            _return_freed_memory()
 
     def main_first(self, work: Callable[[], T]) -> T:
         """For work before `place` that seldom needs the weights, such as opening the data."""
@@ -76,3 +81,9 @@ class Placement:
                 return [work()]
         except MustBeInStep:
             return []
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep freed blocks of up to 32 MB, and so much of what passes through a process."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 1 << 20)

@@ -82,7 +82,8 @@ def shard(
     if layout.has_unused:
         root.set_reduce_scatter_unused_params(True)
     register_fsdp_forward_method(task, "evaluate")
-    _begin_with_all_trainable(task)
+    if precision:
+        _begin_with_all_trainable(task)
     for module in task.modules():
         if next(module.parameters(recurse=False), None) is not None:
             module.register_forward_pre_hook(_require_whole_weights)

@@ -28,6 +28,17 @@ READ_NO_VALUES = """shape ndim dtype device layout requires_grad requires_grad_ 
 size dim numel element_size is_floating_point is_complex is_contiguous is_cpu nbytes untyped_storage __len__
 __hash__""".split()  # noqa: SIM905
 _weights = ContextVar("weights", default="whole")  # or in "parts", or "none"
+_is_building = ContextVar("is_building", default=False)
+
+
+@contextmanager
+def building_model() -> Iterator[None]:
+    """Only what is made in this block is paged. A model that prepares the data runs on one process alone."""
+    token = _is_building.set(True)
+    try:
+        yield
+    finally:
+        _is_building.reset(token)
 
 
 class MustBeInStep(BaseException):
@@ -52,7 +63,7 @@ class Pager(TorchFunctionMode):
             _weights.reset(token)
 
     def _adopt(self, module: nn.Module, name: str, parameter: Tensor) -> None:
-        if _weights.get() == "none" or not _has_storage(parameter) or not parameter.is_cpu:
+        if not _is_building.get() or _weights.get() == "none" or not _has_storage(parameter) or not parameter.is_cpu:
             return
         if parameter.nbytes < SMALL_PARAMETER or parameter.untyped_storage() in self.away:  # as when it is tied
             return
@@ -123,7 +134,7 @@ def _has_storage(value: Any) -> bool:
 
 def weights_can_wait() -> bool:
     """Whether the model being built should come from `without_weights`, as it will be sharded or only measured."""
-    return _weights.get() != "whole"
+    return _is_building.get() and _weights.get() != "whole"
 
 
 @contextmanager

@@ -62,7 +62,7 @@ def save_model(model: nn.Module, path: str | Path) -> None:
     path = Path(path).expanduser()
     if is_main_process():
         path.parent.mkdir(parents=True, exist_ok=True)
-    write_in_turn(tensors, path, {"state": json.dumps(packed)} if others else {})
+    write_in_turn(tensors, path, {"state": json.dumps(packed)} if others else {}, is_main_process())
 
 
 def read_weights(path: Path, model: nn.Module) -> dict[str, Any]:

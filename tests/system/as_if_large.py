@@ -5,7 +5,7 @@ import runpy
 import sys
 import time
 
-from template.run import checkpoint_format, finishing
+from template.run import finishing
 from template.utils import paging, tensor_files
 
 
@@ -15,7 +15,6 @@ def slowed(write):
 
 paging.SMALL_MODEL = finishing.SMALL_MODEL = paging.SMALL_PARAMETER = 1000
 if os.environ.get("SLOW_RANK") == os.environ.get("RANK", ""):
-    checkpoint_format.write_tensors = slowed(checkpoint_format.write_tensors)
     tensor_files.replacing = slowed(tensor_files.replacing)
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -11,6 +11,7 @@ from ..launching import ROOT, command, curve, summary
 from .test_generation import generate, repository  # noqa: F401
 
 PAGES = ["your-task", "recipes", "the-step", "evaluation", "data", "cluster", "exactness", "utilities", "experiments"]
+PAGES += ["large-models"]
 KINDS = [("README.md", "none"), ("README.md", "blank")]
 KINDS += [(f"docs/{page}.md", "none" if page == "data" else "blank") for page in PAGES]
 
