@@ -37,7 +37,7 @@ def units(task: nn.Module, layout: Layout) -> list[nn.Module]:
         if missing := set(layout.wrap_classes) - {type(each).__name__ for each in task.modules()}:
             raise UserError(f"fsdp_transformer_layer_cls_to_wrap: the model has no {', '.join(sorted(missing))}")
         return [each for each in task.modules() if type(each).__name__ in layout.wrap_classes]
-    ends = []  # transformers' models name these, and call them as modules
+    ends = []  # models from the Hub name these, and call them as modules
     models: list[Any] = [each for each in task.modules() if hasattr(each, "get_output_embeddings")]
     for model in models:
         if model.get_output_embeddings() is not None:

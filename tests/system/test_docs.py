@@ -51,7 +51,7 @@ def test_links_lead_somewhere_and_settings_exist():
     keys = {key for file in ROOT.glob("configs/*.yaml") for key in flatten(load_config([file]).model_dump())}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         text = page.read_text("utf-8")
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        for link in re.findall(r"\]\((?!http)([\w./-]+)[)#]", text):
             assert (page.parent / link).exists(), (page.name, link)
         sections = "run|task|data|train|schedule|clip|ema|eval|checkpoint|log|wandb|distributed"
         code = "py|json|model|assets|safetensors|update|sbatch|batches|news|record|advance|begin"

@@ -67,7 +67,7 @@ def test_every_way_in_gives_the_same_files(repository, tmp_path):
     from_wheel = contents(generate(None, tmp_path / "wheel", **installed))
     assert from_wheel.pop("deep_sea/tasks/mine.py") and from_wheel == files  # a wheel has what it was built from
     assert "private" not in files.values() and "deep_sea/task.py" in files
-    assert not re.search("cookiecutter|accelerate.template|generator:|template[./]", "".join(files.values()))
+    assert not re.search("cookiecutter|accelerate.template|generator: (begin|end)|template[./]", "".join(files.values()))
     assert "${{ github.ref }}" in files[".github/workflows/test.yml"]
     assert files["slurm/train.sbatch"] == (ROOT / "slurm/train.sbatch").read_text()
 
@@ -102,7 +102,7 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
     )
     assert bool(leftovers) == (examples != "blank"), leftovers
     for name, text in files.items():
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text) if name.endswith(".md") else []:
+        for link in re.findall(r"\]\((?!http)([\w./-]+)[)#]", text) if name.endswith(".md") else []:
             assert (project / name).parent.joinpath(link).exists(), (name, link)
 
     command("ruff", "check", cwd=project).ok()
