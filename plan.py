@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from template.api import Config, build_optimizers, load_config, sketch_task
 from template.task import Mean
 from template.utils import Parser, UserError, default_dtype, get_param_count, run_script, say, strict_json
+from template.utils.weights import saved_tensors
 
 GIB = 2**30
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -73,7 +74,8 @@ def plan(config: Config, processes: int) -> dict[str, Any]:
         [*task.parameters(), *task.buffers()],
         [o.state for g in optimizers.values() for o in g.optimizers],
     )
-    averages = [each.float() for each in task.parameters()] if config.ema.decay is not None else []
+    saved = [each for _, each in saved_tensors(task)]
+    averages = [each.float() for each in saved if isinstance(each, torch.nn.Parameter) and config.ema.decay is not None]
     parts = {"weights": size(weights), "gradients": gradients, "optimizer": size(states), "ema": size(averages)}
     parts["activations"] = max(0, passing - parts["weights"])
     return {
@@ -84,7 +86,7 @@ def plan(config: Config, processes: int) -> dict[str, Any]:
         "micro_batch_size": sketch.examples,
         "peak_gib": sum(parts.values()) / GIB,
         "parts": {name: each / GIB for name, each in parts.items()},
-        "checkpoint_gib": size([weights, states, averages], whole=True) / GIB,
+        "checkpoint_gib": size([saved, states, averages], whole=True) / GIB,
     }
 
 

@@ -11,7 +11,8 @@ PACKAGE, KIND = ANSWERS["package_name"], ANSWERS["examples"]
 
 FILES = """
 .github/workflows/test.yml .gitignore Makefile constraints.txt pyproject.toml
-train.py eval.py plan.py predict.py sweep.py report.py template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
+train.py eval.py export.py plan.py predict.py sweep.py report.py
+template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
 accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
 docs/cluster.md docs/evaluation.md docs/exactness.md docs/experiments.md docs/recipes.md docs/the-step.md
 docs/large-models.md docs/utilities.md docs/your-task.md
@@ -24,10 +25,12 @@ PARTS = {
         template/tasks/flow.py template/tasks/image.py template/tasks/lm.py template/tasks/sac.py
         template/models/cnn.py template/models/gpt.py template/models/unet.py template/data/images.py
         template/data/text.py template/training/muon.py tests/test_examples.py docs/examples.md docs/flow-samples.png
+        template/chat/*.py tests/test_finetune.py tests/test_pictures.py tests/chats.py docs/fine-tuning.md
     """,
     "readers": """
         template/tables/*.py template/tasks/table.py template/data/sources.py template/data/spreadsheets.py
-        template/data/stream.py tests/test_tables.py docs/data.md
+        template/data/grids.py template/data/hub.py template/data/lines.py template/data/records.py
+        template/data/stream.py tests/test_tables.py tests/test_readers.py docs/data.md
     """,
     "compat": "template/compat/*.py",
     "blank": "template/tasks/digits.py",

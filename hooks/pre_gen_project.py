@@ -6,7 +6,9 @@ import re
 import sys
 
 ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
-OWN_NAMES = "accelerate_configs configs conftest data docs eval plan predict report runs slurm sweep sweeps tests train"
+OWN_NAMES = """
+accelerate_configs configs conftest data docs eval export plan predict report runs slurm sweep sweeps tests train
+"""
 # What the project's dependencies install.
 LIBRARIES = """
 accelerate aiohttp annotated_doc annotated_types anyio arrow ast_serialize binaryornot build certifi
@@ -18,7 +20,7 @@ platformdirs pluggy psutil py pyarrow pydantic pydantic_core pygments pylab pypa
 requests rich ruff safetensors scipy setuptools shellingham sklearn slugify smmap sniffio sortedcontainers sympy
 text_unidecode threadpoolctl tokenizers tomlkit torch torchgen torchvision tqdm transformers triton trove_classifiers
 truststore typer typing_extensions typing_inspection tzdata urllib3 wandb xdist xxhash yaml
-farama_notifications grimp gymnasium importlinter tensorboard
+chardet farama_notifications grimp gymnasium importlinter peft python_calamine tensorboard
 """
 
 slug, package = ANSWERS["project_slug"], ANSWERS["package_name"]

@@ -3,7 +3,7 @@
 from .config import Config, load_config, parse_command_line
 from .run.opening import open_run
 from .run.sketching import sketch_task
-from .run.using import evaluate_run, predict_run
+from .run.using import evaluate_run, export_run, predict_run
 from .run.weights import load_task
 from .study.commands import compare_runs, run_sweep
 from .training.accumulation import Accumulator
@@ -20,6 +20,7 @@ __all__ = [
     "compare_runs",
     "compile_if_asked",
     "evaluate_run",
+    "export_run",
     "load_config",
     "load_task",
     "open_run",

@@ -14,6 +14,7 @@ from .utils import UserError
 from .utils.instantiation import build, resolve
 from .utils.paging import building_model
 from .utils.seeds import reseed
+from .utils.weights import plain_state
 
 
 class Mean(NamedTuple):
@@ -52,6 +53,7 @@ class Task(nn.Module):
     run_info = RunInfo()
     depends_on_layout = False  # true for dropout, BatchNorm, noise drawn in `forward`, and in-batch negatives
     prepared_from: tuple[str, ...] = ()  # keys that `prepare` reads, which cannot change under trained weights
+    eval_defaults: dict[str, int] = {}  # for eval.batch_size and eval.max_examples, where the config has none
 
     def __init__(self, config: configuration.Config, assets: dict[str, Any] | None = None) -> None:
         super().__init__()
@@ -59,7 +61,7 @@ class Task(nn.Module):
         self.settings = self.Config(**{key: value for key, value in config.task.items() if key != "_target_"})
         self.is_restored = assets is not None  # if so, saved weights will replace those of `build_model`
         values = configuration.flatten(config.model_dump(mode="json"))
-        choices = {key: values[key] for key in self.prepared_from}
+        choices = {key: values.get(key) for key in self.prepared_from}
         self.assets: dict[str, Any] = self.prepare() | {"prepared_from": choices} if assets is None else assets
         for key, value in self.assets.get("prepared_from", {}).items():
             if choices.get(key, value) != value:
@@ -140,7 +142,7 @@ class Task(nn.Module):
         if overrides(self, "get_extra_state"):  # a plain module with the same content leaves that state out
             weights = nn.Module()  # type: ignore[assignment]
             vars(weights).update({name: vars(self)[name] for name in vars(weights)})
-        return self.model if all(key.startswith("model.") for key in weights.state_dict()) else weights
+        return self.model if all(key.startswith("model.") for key in plain_state(weights)) else weights
 
     # compat: begin
     def __deepcopy__(self, memo: dict[int, Any]) -> "Task":

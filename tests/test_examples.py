@@ -4,6 +4,7 @@ import math
 import shutil
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from PIL import Image
@@ -91,6 +92,28 @@ def test_lm_with_muon_streams_and_shards(tmp_path):
     train(tmp_path / "one", *settings).ok()
     train(tmp_path / "two", *settings, "distributed.fsdp=true", processes=2).ok()
     assert curve(tmp_path / "two", "val/loss") == pytest.approx(curve(tmp_path / "one", "val/loss"), rel=1e-4)
+
+
+@pytest.mark.parametrize("form", ["text", "parquet"])
+def test_a_stream_gives_the_same_bits_with_workers(form, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    text = [f"{n} and {n} make {2 * n}.\n" for n in range(900)]
+    if form == "text":
+        (data / "0_title.txt").write_text("Title")
+        (data / "book.txt").write_text("".join(text), "utf-16")
+    else:
+        pyarrow.parquet.write_table(pyarrow.table({"text": text}), data / "book.parquet")
+    settings = [LM, f"data.path={data}", "data.streaming=true", "train.steps=4", "task.sample_length=0"]
+    for workers in (0, 2):
+        train(tmp_path / str(workers), *settings, f"data.workers={workers}").ok()
+    assert outcome(tmp_path / "0") == outcome(tmp_path / "2") and summary(tmp_path / "0")["val_count"] > 1000
+    assert set("".join(text)) <= set(load_task(tmp_path / "0").tokenizer.characters)
+
+
+def test_only_so_much_of_a_long_text_on_one_line_is_held_out(tmp_path):
+    (tmp_path / "long.txt").write_text("one two " * 500_000)
+    task = build_task(load_config(["configs/lm.yaml"], [f"data.path={tmp_path / 'long.txt'}"]))
+    assert [len(task.dataset(split).tokens) for split in ("train", "val")] == [3_750_000, 250_000]
 
 
 @pytest.mark.slow

@@ -28,8 +28,8 @@ def people(count=60):
     return rows
 
 
-def as_text(rows, separator=",", end="\n"):
-    csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=end).writerows(rows)
+def as_text(rows, separator=",", end="\n", quoting=csv.QUOTE_MINIMAL):
+    csv.writer(text := io.StringIO(), delimiter=separator, lineterminator=end, quoting=quoting).writerows(rows)
     return text.getvalue()
 
 
@@ -142,7 +142,7 @@ def test_ids_dates_free_text_and_rows_without_a_target_are_left_out_aloud(tmp_pa
 )
 def test_one_clear_cell_settles_the_decimal_mark(cells, values, tmp_path):
     (tmp_path / "t.csv").write_text(as_text([["x", "label"], *([cell, "a"] for cell in cells)], ";"), "utf-8")
-    assert next(Table(str(tmp_path / "t.csv"), ["label"]).chunks()).numbers("x").tolist() == values
+    assert next(Table(str(tmp_path / "t.csv"), ["label"]).chunks()).numbers("x")[:, 0].tolist() == values
 
 
 def test_doubtful_numbers_and_labels_get_a_note(tmp_path, capsys):

@@ -8,8 +8,10 @@ from safetensors.torch import load_file
 from template.config import load_config
 from template.models.mlp import MLP
 from template.optimizer import build_optimizer
+from template.utils import save_model
 
-from .launching import TOY, command, curve, launcher, outcome, rows, script, start, summary, train
+from .launching import TOY, assert_close, command, curve, launcher, outcome, rows, script, start, summary, train
+from .toy import Net
 
 
 def test_the_default_run_learns_and_writes_its_folder(run):
@@ -193,3 +195,59 @@ def test_eval_of_a_stopped_run_uses_its_checkpoint_and_says_so(run):
     result = script("eval.py", run, "--weights=ema").ok()
     assert json.loads(result.out)["val_ema/loss"] == curve(run, "val_ema/loss")[0] and "step-1" in result.err
     script("eval.py", run.parent).refused("not a run folder")
+
+
+@pytest.mark.parametrize("damage", ["zeros", "gone"])
+def test_damaged_final_weights_are_noticed_and_restored(damage, run):
+    train(run, TOY).ok()
+    before, file = outcome(run), run / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-400] + bytes(400)) if damage == "zeros" else file.unlink()
+    result = script("eval.py", run).ok()
+    assert json.loads(result.out)["val/loss"] == curve(run, "val/loss")[-1] and "missing or damaged" in result.err
+    assert "written again" in train(run, TOY).ok().err and outcome(run) == before
+
+
+def test_another_batch_size_under_epochs_keeps_the_schedule_at_the_share_done(run):
+    settings = [TOY, "train.epochs=4", "schedule.kind=linear", "schedule.warmup=0", "optim.lr=0.01"]
+    for _ in range(3):
+        train(run, *settings, "train.batch_size=29", "run.time_limit=0.001").ok()
+    train(run, *settings, "train.batch_size=203", "run.allow_changes=true").ok()
+    assert curve(run, "lr")[3:] == pytest.approx([0.01 * (1 - (87 + 203 * step) / 812) for step in range(4)])
+
+
+@pytest.mark.parametrize("setting", ["train.batch_size=1e12", "train.epochs=1e308", "train.steps=1e18"])
+def test_an_absurd_size_is_refused_before_a_folder_exists(setting, run):
+    train(run, setting).refused(setting.partition("=")[0], "less than")
+    assert not run.exists()
+
+
+def test_export_writes_any_weights_in_any_dtype_and_overwrites_nothing(run, tmp_path):
+    train(run, TOY).ok()
+    script("export.py", run, "--weights=ema", "--dtype=bf16", "--output", output := tmp_path / "out").ok()
+    expected = {key: each.bfloat16() for key, each in load_file(run / "ema.safetensors").items()}
+    torch.testing.assert_close(load_file(output / "model.safetensors"), expected, rtol=0, atol=0)
+    script("export.py", run, "--output", output).refused("exists")
+    script("export.py", run, "--dtype=int4", "--output", tmp_path / "other").refused("--dtype")
+
+    train(stopped := tmp_path / "stopped", TOY, "run.time_limit=0.001").ok()
+    assert "step-1" in script("export.py", stopped, "--output", tmp_path / "early").ok().err
+    assert load_file(tmp_path / "early" / "model.safetensors").keys() == expected.keys()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["early", "out", "run", "stopped"]
+
+
+def test_a_frozen_teacher_is_in_no_file_and_is_noticed_when_it_changes(run, tmp_path):
+    save_model(Net(width=200), teacher := tmp_path / "teacher.safetensors")
+    settings = [TOY, "task._target_=tests.toy.Distilled", f"task.teacher={teacher}"]
+    train(run, *settings).ok()
+    for limit in ("0.001", "null"):
+        train(tmp_path / "fsdp", *settings, "distributed.fsdp=true", f"run.time_limit={limit}", processes=2).ok()
+    assert_close(run, tmp_path / "fsdp")
+    Net().load_state_dict(load_file(run / "ema.safetensors"))
+    assert summary(run)["params"] == sum(each.numel() for each in Net().parameters())
+    assert max(file.stat().st_size for file in run.rglob("*.safetensors")) < teacher.stat().st_size / 5
+    script("eval.py", tmp_path / "fsdp", "distributed.fsdp=false").ok()
+
+    train(tmp_path / "moving", *settings, "task.flaw=moving").refused("freeze_pretrained has changed")
+    train(stopped := tmp_path / "stopped", *settings, "run.time_limit=0.001").ok()
+    save_model(Net(width=200), teacher)
+    train(stopped, *settings).refused("frozen pretrained weights have changed")

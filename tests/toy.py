@@ -11,7 +11,7 @@ from torch import nn
 
 from template.config import Section
 from template.task import Mean, Task
-from template.utils import get_rank
+from template.utils import freeze_pretrained, get_rank, load_model
 from template.utils.shards import local_part
 
 
@@ -116,3 +116,19 @@ class Toy(Task):
     def note(self, name, values):
         with Path(self.settings.notes, f"{name}-{get_rank()}").open("a") as file:
             print(*values, file=file)
+
+
+class Distilled(Toy):
+    class Config(Toy.Config):
+        teacher: str = ""
+
+    def build_model(self):
+        self.teacher = freeze_pretrained(load_model(Net(width=200), self.settings.teacher))
+        return super().build_model()
+
+    def forward(self, batch):
+        return super().forward(batch | {"y": self.teacher(batch["x"])})
+
+    def after_step(self, done):
+        if self.settings.flaw == "moving":
+            self.teacher.first.bias.data += 1

@@ -53,10 +53,12 @@ class Data(Section):
 
 
 class Train(Section):
-    steps: int | None = Field(None, ge=1, description="Global batches. Of steps, epochs and time, the last set wins.")
-    epochs: float | None = Field(None, gt=0, description="Passes over the training data.")
+    steps: int | None = Field(
+        None, ge=1, le=10**12, description="Global batches. Of steps, epochs and time, the last set wins."
+    )
+    epochs: float | None = Field(None, gt=0, le=10**9, description="Passes over the training data.")
     time: Seconds | None = Field(None, description="Training time over all launches; it drives the schedules.")
-    batch_size: int = Field(64, ge=1, description="Examples in one update, over all processes.")
+    batch_size: int = Field(64, ge=1, le=10**7, description="Examples in one update, over all processes.")
     micro_batch_size: int | None = Field(None, ge=1, description="The most examples in one forward pass.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field("auto", description="auto is the device's best.")
     compile: bool = Field(False, description="Use torch.compile.")

@@ -1,6 +1,7 @@
 """Datasets that fetch a whole batch in one indexing operation."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,3 +29,8 @@ class Arrays(Batched):
 
     def __getitem__(self, index: Any) -> dict[str, torch.Tensor]:
         return {name: torch.from_numpy(np.asarray(array.take(index, axis=0))) for name, array in self.arrays.items()}
+
+    def identities(self) -> Iterator[bytes]:
+        return (
+            b"".join(np.asarray(cell).tobytes() for cell in row) for row in zip(*self.arrays.values(), strict=False)
+        )

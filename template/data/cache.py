@@ -6,10 +6,19 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+
+from ..utils import UserError
+from ..utils.console import note
+from .files import remembered
+
+_remarks: ContextVar[list[str]] = ContextVar("remarks")
+_note_once = remembered(note)
 
 
 def cache_root() -> Path:
@@ -17,8 +26,22 @@ def cache_root() -> Path:
     return Path(os.environ.get("HF_DATASETS_CACHE") or Path(home, "datasets")).expanduser() / "prepared"
 
 
+def describe_cache() -> str:
+    size = 0
+    for folder, _, names in os.walk(cache_root()):
+        with suppress(OSError):  # another run is at work there
+            size += sum(os.path.getsize(os.path.join(folder, name)) for name in names)
+    return f"{size / 1e6:,.1f} MB in {cache_root()}" if size > 1e5 else ""
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def remark(text: str) -> None:
+    """A note on the data, which is printed once in a launch, even if the work that found it is in the cache."""
+    _remarks.get([]).append(text)
+    _note_once(text)
 
 
 def cached(key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
@@ -33,12 +56,29 @@ def cached(key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
     # readers: end
     folder = cache_root() / digest([key, fill.__qualname__, [file.read_bytes() for file in code if file.exists()]])
     result = folder / ".result.json"
-    if not result.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not result.exists():
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                result.with_suffix(".partial").write_text(json.dumps(fill(folder)))
-                result.with_suffix(".partial").rename(result)
-    return folder, json.loads(result.read_text())
+    try:
+        if not result.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not result.exists():
+                    _fill(folder, fill, result)
+    except OSError as error:  # readers report their own
+        problem = f"cannot write to the data cache {cache_root()}: {error.strerror or error}"
+        raise UserError(f"{problem}. Set HF_DATASETS_CACHE to another folder") from error
+    value, remarks = json.loads(result.read_text())
+    for text in remarks:
+        remark(text)
+    return folder, value
+
+
+def _fill(folder: Path, fill: Callable[[Path], Any], result: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    token = _remarks.set([])
+    try:
+        result.with_suffix(".partial").write_text(json.dumps([fill(folder), _remarks.get()]))
+        result.with_suffix(".partial").rename(result)
+    finally:
+        _remarks.reset(token)
+        if not result.exists():
+            shutil.rmtree(folder, ignore_errors=True)

@@ -13,10 +13,19 @@ from typing import Any, TypeVar
 from ..utils import UserError
 
 T = TypeVar("T")
-FORMATS = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".jsonl": "json", ".ndjson": "json", ".json": "json"}
-FORMATS |= {".parquet": "parquet", ".txt": "text", ".text": "text", ".md": "text", ".arrow": "saved"}
-FORMATS |= dict.fromkeys([".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff"], "images")
-HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@]+))?(@(?P<split>.+))?")
+SUFFIXES = {
+    "saved": ".arrow",
+    "images": ".png .jpg .jpeg .jpe .jfif .avif .bmp .gif .webp .tif .tiff .pgm .ppm",
+    "csv": ".csv .tsv .tab",
+    "json": ".jsonl .ndjson .json",
+    "parquet": ".parquet",
+    "text": ".txt .text .md",
+    "workbook": ".xlsx .xlsm .xls .ods",
+}
+FORMATS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+NOT_DATA = re.compile(r"(?i)(readme|license)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
+HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
 _remembered: ContextVar[dict[Any, Any]] = ContextVar("remembered")
 
 
@@ -41,43 +50,59 @@ def remembered(look: Callable[..., T]) -> Callable[..., T]:
     return look_once
 
 
+@remembered
 def find_files(path: str | None) -> list[Path]:
-    """The files of a file, a folder or a glob, in a fixed order. None for a Hub name."""
+    """The files of a file, a folder or a glob, in a fixed order, without run folders. None for a Hub name."""
     if not path:
         raise UserError("data.path is not set")
     local = Path(path).expanduser()
     if local.is_file():
         return [local]
     pattern = os.path.join(glob.escape(str(local)), "**") if local.is_dir() else str(local)
-    if files := [Path(name) for name in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(name)]:
+    names = [name for name in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(name)]
+    folders = {parent for folder in set(map(os.path.dirname, names)) for parent in Path(folder, "_").parents}
+    runs = [each for each in folders - {local, *local.parents} if _is_run(each)]
+    if files := [file for file in map(Path, names) if not any(map(file.is_relative_to, runs))]:
         return files
-    if HUB_NAME.fullmatch(path) and local.suffix.lower() not in FORMATS and not local.parent.exists():
+    if HUB_NAME.fullmatch(path) and not format_of(local) and not local.parent.exists():
         return []
     raise UserError(f"{path}: {'the folder is empty' if local.is_dir() else 'no such file or folder'}")
 
 
+def _is_run(folder: Path) -> bool:
+    return (folder / "task.json").exists() and (folder / "config.yaml").exists()
+
+
+def unpacked_name(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in COMPRESSED else file
+
+
+def format_of(file: Path) -> str | None:
+    return FORMATS.get(unpacked_name(file).suffix.lower())
+
+
 @remembered
 def find_data(path: str | None) -> tuple[str, list[Path]]:
-    """The format, and the files that have it. Notes that lie beside the data do not count."""
+    """The format, and the files that have it. Notes and packed copies that lie beside the data do not count."""
     files = find_files(path)
-    if not files:
-        return "hub", []
-    if len(files) == 1 and files[0].suffix.lower() not in FORMATS:
-        with files[0].open("rb") as file:
-            if file.read(2) in (b"PK", b"\x1f\x8b", b"\xd0\xcf"):
-                raise UserError(f"{path}: unpack an archive first, and save a workbook as CSV")
-        return "text", files
+    if len(files) < 2:
+        return (format_of(files[0]) or "text", files) if files else ("hub", [])
     by_format: dict[str, list[Path]] = {}
-    for each in files:
-        if each.suffix.lower() in FORMATS and each.stem.upper() not in ("README", "LICENSE") or len(files) == 1:
-            by_format.setdefault(FORMATS[each.suffix.lower()], []).append(each)
-    for kind in ("saved", "images"):
-        if kind in by_format:
-            return kind, by_format[kind]
-    if len(by_format) != 1:
-        found = " and ".join(by_format) or "no known kind of"
+    for file in files:
+        is_copy = unpacked_name(file) != file and unpacked_name(file).exists()
+        if (kind := format_of(file)) and not is_copy and not NOT_DATA.fullmatch(file.name):
+            by_format.setdefault(kind, []).append(file)
+    kinds = [kind for kind in SUFFIXES if kind in by_format]
+    if not kinds or (kinds[0] not in ("saved", "images") and len(by_format.keys() - {"workbook"}) > 1):
+        found = " and ".join(kinds) or "no known kind of"
         raise UserError(f"{path} holds {found} files: name the ones to use, as in '{Path(str(path), '*.csv')}'")
-    return by_format.popitem()
+    return kinds[0], by_format[kinds[0]]
+
+
+def other_files(path: str | None) -> list[Path]:
+    """Those beside the data of `find_data`, which only the user's task may read."""
+    data = set(find_data(path)[1])
+    return [file for file in find_files(path) if file not in data and not NOT_DATA.fullmatch(file.name)]
 
 
 @contextmanager

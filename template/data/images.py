@@ -1,6 +1,7 @@
-"""Images of any size and colour mode, decoded once into one memory-mapped array."""
+"""Pictures of any size and colour mode, decoded once into one memory-mapped array."""
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,75 +11,129 @@ from PIL import Image, ImageOps
 from ..config import Config
 from ..utils import UserError
 from ..utils.console import progress_bar
-from .cache import cached
-from .sources import fingerprint, load_rows, reading, require_columns, split_mask, split_source
+from .cache import cached, remark
+from .files import reading
+from .hub import open_dataset
+from .records import OF_THE_LIBRARY, Source, require_columns
+from .splits import split_mask, split_source
 
 DIGITS = Path(__file__).parents[2] / "data" / "digits.csv"
 LARGEST_GUESS = 64
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+GREY = ("1", "L", "LA", "F", "I", "I;16", "I;16B", "I;16L")
 
 
 def survey(config: Config, size: int | None) -> dict[str, Any]:
-    """The `size`, `channels` and `classes` of the training images. The first two come from a sample."""
-    path = config.data.path or _digits_as_files()
+    """The `size`, `channels` and `classes` of the training pictures. The first two come from a sample."""
+    source = Source(config.data.path or _digits_as_files())
 
     def look(_: Path) -> dict[str, Any]:
-        rows, labels = _rows(path, config.data.target)
-        sample = [_open(rows[index]["image"]) for index in range(0, len(rows), 1 + len(rows) // 500)]
-        usual = int(np.median([min(image.size) for image in sample]))
-        channels = 1 if all(image.mode == "L" for image in sample) else 3
-        return {"size": size or min(usual, LARGEST_GUESS), "channels": channels, "classes": sorted(set(labels))}
+        labels, sides, modes = _labels(source, config.data.target, []), [], set()
+        for name, content in _pictures(source, every=1 + len(labels) // 500):
+            with reading(name), Image.open(content) as picture:  # which reads only its header
+                sides.append(min(picture.size))
+                modes.add(picture.mode)
+        side, classes = size or min(int(np.median(sides)), LARGEST_GUESS), sorted(set(labels) - {None})  # type: ignore[type-var]
+        return {"size": side, "channels": 1 if modes <= set(GREY) else 3, "classes": classes, "ground": "white"}
 
-    return cached([fingerprint(path), config.data.target, size], look)[1]
+    return cached([source.key, config.data.target, size], look)[1]
 
 
-def load_images(path: str, target: str, assets: dict[str, Any]) -> tuple[np.ndarray, list[str], list[str]]:
-    """Bytes of shape (images, channels, size, size), cut from each image's centre; their labels; their names."""
-    size, channels = assets["size"], assets["channels"]
+def load_images(path: str, target: str, assets: dict[str, Any]) -> tuple[np.ndarray, list[str | None], list[str]]:
+    """Bytes of shape (pictures, channels, size, size), cut from each one's centre; their labels; their names."""
+    source, size, channels = Source(path), assets["size"], assets["channels"]
 
     def decode(folder: Path) -> dict[str, Any]:
-        rows, labels = _rows(path, target)
-        names: list[str] = []
+        names = []
         with (folder / "pixels").open("wb") as file:
-            for row in progress_bar(rows, f"decoding {path}"):
-                image = ImageOps.fit(_open(row["image"]).convert("L" if channels == 1 else "RGB"), (size, size))
-                file.write(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).tobytes())
-                names.append(row["image"]["path"] or str(len(names)))
-        return {"labels": labels, "names": names}
+            for name, content in progress_bar(_pictures(source), f"decoding {path}"):
+                with reading(name), Image.open(content) as picture:
+                    shown = _as_shown(picture, assets.get("ground")).convert("L" if channels == 1 else "RGB")
+                file.write(np.atleast_3d(np.asarray(ImageOps.fit(shown, (size, size)))).transpose(2, 0, 1).tobytes())
+                names.append(name)
+        remark(f"{path}: {len(names):,} pictures")
+        return {"labels": _labels(source, target, assets["classes"]), "names": names}
 
-    folder, found = cached([fingerprint(path), path, target, size, channels], decode)
+    folder, found = cached([source.key, target, assets], decode)
     pixels = np.memmap(folder / "pixels", np.uint8, "r").reshape(-1, channels, size, size)
     return np.asarray(pixels), found["labels"], found["names"]
 
 
-def load_split(config: Config, split: str, assets: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """All images of the split's source, their class numbers (-1 if unseen), and the indices that are the split."""
-    pixels, labels, _ = load_images(split_source(config, split) or _digits_as_files(), config.data.target, assets)
+def load_split(
+    config: Config, split: str, assets: dict[str, Any], needs_labels: bool = True
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """All pictures of the split's source, their class numbers (-1 if unseen), and the indices that are the split."""
+    path = split_source(config, split) or _digits_as_files()
+    pixels, labels, _ = load_images(path, config.data.target, assets)
     number = {name: index for index, name in enumerate(assets["classes"])}
-    classes = np.array([number.get(label, -1) for label in labels])
-    return pixels, classes, np.flatnonzero(split_mask(config, split, len(pixels)))
+    is_left_out = np.array([label is None and needs_labels for label in labels])
+    if is_left_out.any():
+        remark(f"{path}: {is_left_out.sum():,} pictures have no label, and are left out")
+    rows = np.flatnonzero(split_mask(config, split, len(pixels)) & ~is_left_out)
+    return pixels, np.array([number.get(label, -1) for label in labels]), rows
 
 
-def _rows(path: str, target: str) -> tuple[Any, list[str]]:
-    import datasets
+def _pictures(source: Source, every: int = 1) -> Iterator[tuple[str, Any]]:
+    """Each one's name, and what Pillow can open."""
+    if source.kind == "images":
+        yield from ((str(file), file) for file in source.files[::every])
+        return
+    rows = open_dataset(source.path, False) if source.kind in OF_THE_LIBRARY else None
+    columns = [name for name, feature in (rows.features if rows else {}).items() if type(feature).__name__ == "Image"]
+    if not (rows and columns):
+        raise UserError(f"{source.path} holds no images")
+    for index in range(0, len(rows), every):
+        cell = rows.data[columns[0]][index].as_py()
+        yield cell["path"] or str(index), io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]
 
-    rows = load_rows(path)
-    columns = [name for name, feature in rows.features.items() if isinstance(feature, datasets.Image)]
-    if not columns:
-        raise UserError(f"{path} holds no images")
-    require_columns(path, rows.column_names, target)
-    names = getattr(rows.features[target], "names", None)
-    labels = [names[label] if names else str(label) for label in rows.data[target].to_pylist()]
-    rows = rows.select_columns(columns[0]).rename_columns({columns[0]: "image"})
-    return rows.cast_column("image", datasets.Image(decode=False)), labels
+
+def _labels(source: Source, target: str, known: list[str]) -> list[str | None]:
+    if source.kind == "images":
+        return list(_folder_labels(source, target, set(known)))
+    next(_pictures(source))
+    rows = open_dataset(source.path, False)
+    require_columns(source.path, rows.column_names, target)
+    labels = rows.data[target].to_pylist()
+    if names := getattr(rows.features[target], "names", None):
+        return [None if label in (None, -1) else names[label] for label in labels]
+    return [None if label is None else str(label) for label in labels]
 
 
-def _open(cell: dict[str, Any]) -> Image.Image:
-    """In mode L or RGB, and upright."""
-    with reading(cell["path"]), Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):  # converting 16 bits would clip them
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("L") if image.mode in ("1", "L", "LA", "F") else image.convert("RGBA").convert("RGB")
+def _folder_labels(source: Source, target: str, known: set[str]) -> list[str]:
+    """The names of one level of folders. data.target=folder1 is the outermost, and by default it is guessed."""
+    root = Path(source.path).expanduser().absolute()
+    root = next(each for each in [root, *root.parents] if each.is_dir())  # of a glob too
+    paths = [file.absolute().parent.relative_to(root).parts or (root.name,) for file in source.files]
+    if splits := sorted({path[0] for path in paths if path[0].lower() in SPLIT_NAMES and len(path) > 1})[1:]:
+        remark(f"{root} has folders such as {splits[-1]}/, which are merged. Give them as data.path and data.val_path")
+    levels = [[path[min(depth, len(path) - 1)] for path in paths] for depth in range(max(map(len, paths)))]
+    choices = {f"folder{depth}": level for depth, level in enumerate(levels, 1)}
+    if target != "label":
+        require_columns(source.path, ["label", *choices], target)
+        return choices[target]
+    if known:
+        return max(reversed(levels), key=lambda level: sum(name in known for name in level))
+    varied = [each for each in levels if len(set(each)) > 1 and not set(map(str.lower, each)) <= SPLIT_NAMES]
+    named = [each for each in varied if not any(map(str.isdigit, each))] or varied or levels[-1:]
+    is_nested = len(set(zip(named[0], named[-1], strict=True))) == len(set(named[-1]))  # cat/tabby, not site/cat
+    labels = named[0] if is_nested else named[-1]
+    if len(varied) > 1:
+        remark(f"the classes are folders such as {labels[0]}. data.target={' or '.join(choices)} chooses the level")
+    return labels
+
+
+def _as_shown(picture: Image.Image, ground: str | None) -> Image.Image:
+    """In mode L or RGB, upright, and with `ground` behind what is transparent."""
+    ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode[0] in "IF":  # converting would clip these
+        pixels = np.nan_to_num(np.asarray(picture, np.float32)).clip(0)
+        whites = {"F": [1, 255, 65535], "I": [255, 65535]}.get(picture.mode, [65535])
+        white = next(each for each in [*whites, pixels.max()] if pixels.max() <= each)
+        return Image.fromarray((pixels * (256 / (white + 1) if white > 1 else 255)).astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture.convert("L" if picture.mode in GREY else "RGB")
+    layer = picture.convert("RGBA")
+    return (Image.alpha_composite(Image.new("RGBA", layer.size, ground), layer) if ground else layer).convert("RGB")
 
 
 def _digits_as_files() -> str:

@@ -1,76 +1,95 @@
-"""Opens the data that a path names with the datasets library."""
+"""Records as a `datasets.Dataset`, for a task of your own."""
 
-import glob
-import sys
+import itertools
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..config import Config
-from ..utils import UserError, is_main_process
-from ..utils.errors import did_you_mean
-from ..utils.files import detect_encoding
-from .cache import cache_root
+from ..utils import UserError, strict_json
+from .cache import cached
 from .files import FORMATS, HUB_NAME, find_data, find_files, reading  # noqa: F401  (tasks import them from here)
-from .fingerprints import fingerprint, fingerprints_of
+from .fingerprints import fingerprint, fingerprints_of  # noqa: F401
+from .hub import open_dataset
+from .records import OF_THE_LIBRARY, Source, require_columns  # noqa: F401
 from .splits import held_out, split_mask, split_source  # noqa: F401
 
-
-def load_rows(path: str | None, streaming: bool = False) -> Any:
-    """A memory-mapped `datasets.Dataset`, or with `streaming` an `IterableDataset`."""
-    import datasets
-
-    if not (is_main_process() and sys.stdout.isatty()):
-        datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs the errors that it then raises
-    kind, files = find_data(path)
-    with reading(f"{path} (there is no such file, so it was taken for a Hub name)" if kind == "hub" else path):
-        if hub := kind == "hub" and HUB_NAME.fullmatch(str(path)):
-            return datasets.load_dataset(hub["name"], hub["subset"], split=hub["split"] or "train", streaming=streaming)
-        if not any(file.stat().st_size for file in files):
-            raise UserError(f"{path} is empty")
-        if kind == "saved":
-            rows = datasets.load_from_disk(Path(str(path)).expanduser())
-            rows = rows["train"] if isinstance(rows, datasets.DatasetDict) else rows
-        elif kind == "images":  # each one's label is the name of its folder
-            columns = {"image": [str(file) for file in files], "label": [file.parent.name for file in files]}
-            rows = datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
-        else:
-            cache = cache_root() / ("streams" if streaming else fingerprint(path))
-            names = [glob.escape(str(file.resolve())) for file in files]
-            read = getattr(datasets.Dataset, f"from_{kind}")
-            return read(names, cache_dir=str(cache), streaming=streaming, **_options(kind, files, streaming))
-        return rows.to_iterable_dataset(num_shards=min(len(rows), 64)) if streaming else rows
-
-
-def _options(kind: str, files: list[Path], streaming: bool) -> dict[str, Any]:
-    if kind == "parquet":
-        return {}
-    encodings = {"utf-8-sig"} if streaming else {detect_encoding(file) for file in files}
-    if len(encodings) > 1:
-        raise UserError(f"the files in {files[0].parent} mix the encodings {' and '.join(sorted(encodings))}")
-    encoding = encodings.pop()
-    if kind == "json" and encoding == "utf-8-sig":
-        return {}
-    separator = "," if files[0].suffix.lower() == ".csv" else "\t"
-    options: dict[str, Any] = {"text": {"keep_linebreaks": True}, "csv": {"sep": separator, "na_filter": False}}
-    return {"encoding": encoding, **options.get(kind, {})}
-
-
-def require_columns(path: str | None, found: Any, *wanted: str) -> None:
-    for name in wanted:
-        if name not in found:
-            raise UserError(f"{path} has no column {name}{did_you_mean(name, found)}")
+SPELLINGS = {  # a leading zero, as in 007, makes a code
+    re.compile(r" *-?(0|[1-9]\d{0,17}) *"): int,
+    re.compile(r" *[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)? *"): float,
+    re.compile(r"(?i)true|false"): lambda cell: cell.lower() == "true",
+}
 
 
 def load_split(config: Config, split: str) -> Any:
-    """The "train", "val" or "test" rows of the `data:` section, as a `datasets.Dataset`."""
+    """The "train", "val" or "test" rows of the `data:` section."""
     rows = load_rows(split_source(config, split))
     mask = split_mask(config, split, len(rows))
     return rows if mask.all() else rows.select(np.flatnonzero(mask), keep_in_memory=True)
 
 
+def load_rows(path: str | None, streaming: bool = False) -> Any:
+    """A memory-mapped `Dataset`, or with `streaming` an `IterableDataset`."""
+    import datasets
+
+    source = Source(path, streaming=streaming)
+    if source.kind in OF_THE_LIBRARY:
+        return open_dataset(source.path, streaming)
+    if streaming:
+        arguments = {"source": source, "shards": list(range(source.shards))}
+        rows = datasets.IterableDataset.from_generator(_rows, gen_kwargs=arguments)
+    else:
+        rows = datasets.Dataset.from_file(str(cached(source.key, lambda folder: _write(source, folder))[0] / "rows"))
+    return rows.cast_column("image", datasets.Image()) if source.kind == "images" else rows
+
+
+def with_numbers(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of a CSV file: a column in which every cell is a number gets numbers."""
+    for name in set().union(*rows):
+        for pattern, convert in SPELLINGS.items():
+            if all(pattern.fullmatch(row.get(name, "")) for row in rows):
+                rows = [row | {name: convert(row[name])} for row in rows]
+                break
+    return rows
+
+
+def _blocks(source: Source, records: Iterator[Any]) -> Iterator[list[dict[str, Any]]]:
+    while rows := [record.cells for record in itertools.islice(records, 10_000)]:
+        yield with_numbers(rows) if source.kind == "csv" else rows
+
+
+def _rows(source: Source, shards: list[int]) -> Iterator[dict[str, Any]]:
+    for index in shards:
+        yield from itertools.chain.from_iterable(_blocks(source, source.shard(index)))
+
+
+def _write(source: Source, folder: Path) -> None:
+    """A column's type is known only when all of it has been seen."""
+    types: dict[str, Any] = {}
+    for rows in _blocks(source, iter(source)):
+        for name in dict.fromkeys(itertools.chain(*rows)):
+            try:
+                both = [types.get(name, pa.null()), pa.array([row.get(name) for row in rows]).type]
+                schemas = [pa.schema([(name, each)]) for each in both]
+                types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+            except (pa.ArrowException, OverflowError):  # it has values of several types
+                types[name] = pa.json_()
+    if not types:
+        raise UserError(f"{source.path} is empty")
+    with pa.ipc.new_stream(str(folder / "rows"), schema := pa.schema(types)) as writer:
+        for rows in _blocks(source, iter(source)):
+            columns = {name: [row.get(name) for row in rows] for name in types}
+            columns |= {name: list(map(strict_json, columns[name])) for name in types if types[name] == pa.json_()}
+            writer.write_table(pa.table(columns, schema))
+
+
+# compat: begin
 def data_fingerprints(config: Config) -> dict[str, str]:
-    """For the released eval.py."""
     return fingerprints_of(config.data)
+
+
+# compat: end

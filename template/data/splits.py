@@ -5,6 +5,8 @@ import numpy as np
 from ..config import Config
 from ..utils import UserError
 from ..utils.seeds import derive_seed
+from .cache import remark
+from .files import find_files
 
 
 def held_out(rows: int, config: Config) -> np.ndarray:
@@ -20,12 +22,20 @@ def held_out(rows: int, config: Config) -> np.ndarray:
 
 def split_source(config: Config, split: str) -> str | None:
     if split == "test" and config.data.test_path:
-        return config.data.test_path
+        return _beside_training(config.data.test_path, "data.test_path")
     if split == "test":
         raise UserError("the split test needs data.test_path")
     if split not in ("train", "val"):
         raise UserError(f"this task has the splits train, val and test, but no {split}")
-    return config.data.val_path if split == "val" and config.data.val_path else config.data.path
+    if split == "val" and config.data.val_path:
+        return _beside_training(config.data.val_path, "data.val_path")
+    return config.data.path
+
+
+def _beside_training(path: str, key: str) -> str:
+    if "@" not in path and not find_files(path):
+        remark(f"{key} names no split, so it is the split `train` of {path}. For another, add @validation or @test")
+    return path
 
 
 def split_mask(config: Config, split: str, rows: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Training data that is read as it is needed, shuffled, and resumed exactly."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from ..config import Config
 from ..utils import UserError
 from ..utils.seeds import derive_seed
 from .loader import Endless
-from .sources import load_rows, reading
+from .records import Record, Source
+from .sources import load_rows, with_numbers
+from .splits import split_source
 
-Rows = list[dict[str, Any]]
+Rows = list[Any]
 Cursor = tuple[int, int, int]  # the epoch, the shards finished in it, and the rows read of the next one
 
 
@@ -24,25 +27,36 @@ class Stream(Endless):
     reads the same rows and takes its share of each batch, so the layout is free.
     """
 
-    def __init__(self, config: Config, to_examples: Callable[[Rows], Any] = list) -> None:
-        self.seed, self.data, self.to_examples = config.seed, config.data, to_examples
-        self.source = load_rows(self.data.path, streaming=True)
-        with reading(self.data.path):
-            self.head: Rows = list(self._shard(0).take(self.data.shuffle_buffer))
-        self.held_out = 0 if self.data.val_path else max(1, round(len(self.head) * self.data.val_fraction))
+    def __init__(
+        self, config: Config, to_examples: Callable[[Rows], Any] = list, records_with: Collection[str] = ()
+    ) -> None:
+        """Rows are dicts or, given the columns to expect in `records_with`, `Record`s."""
+        self.config, self.data, self.to_examples, self.columns = config, config.data, to_examples, records_with
+        self.source = Source(self.data.path, records_with, streaming=True)
+        everything = ((index, each) for index in range(self.source.shards) for each in self.source.shard(index))
+        first = list(itertools.islice(everything, self.data.shuffle_buffer))
+        if not first:
+            raise UserError(f"{self.data.path} is empty")
+        self.head, shards = self._as_rows(record for _, record in first), [index for index, _ in first]
+        rows = shards.count(0) if shards.count(0) >= 10 else len(shards)  # a first file may be a mere title
+        self.held_out = 0 if self.data.val_path else max(1, round(rows * self.data.val_fraction))
+        self.skipped = Counter(shards[: self.held_out])
 
     def validation_rows(self) -> Rows:
         """data.val_path or, without it, the first rows of the stream, which training then skips."""
-        return list(load_rows(self.data.val_path)) if self.data.val_path else self.head[: self.held_out]
+        if not self.data.val_path:
+            return self.head[: self.held_out]
+        path = split_source(self.config, "val")
+        return list(Source(path, self.columns) if self.columns else load_rows(path))
 
     def draws(self, size: int, position: Any) -> Iterator[tuple[Any, np.ndarray, Any]]:
         """For each global batch: a dataset, the indices to take from it, and the position after it."""
         *cursor, used = position or (0, 0, 0, 0)
         pieces: list[Subset] = []
         missing = size
-        for start, rows in self._blocks(*cursor):
-            examples = self.to_examples(rows)
-            order = np.random.RandomState(derive_seed(self.seed, "block", *start)).permutation(len(examples)).tolist()
+        for start, examples in self._blocks(*cursor):
+            generator = np.random.RandomState(derive_seed(self.config.seed, "block", *start))
+            order = generator.permutation(len(examples)).tolist()
             while taken := order[used : used + missing]:
                 pieces.append(Subset(examples, taken))
                 used, missing = used + len(taken), missing - len(taken)
@@ -51,25 +65,31 @@ class Stream(Endless):
                     pieces, missing = [], size
             used = 0
 
-    def _blocks(self, epoch: int, shard: int, row: int) -> Iterator[tuple[Cursor, Rows]]:
+    def _blocks(self, epoch: int, shard: int, row: int) -> Iterator[tuple[Cursor, Any]]:
         while True:
-            rows = self._rows(epoch, shard, row)
-            while block := list(itertools.islice(rows, self.data.shuffle_buffer)):
-                yield (epoch, shard, row), [example for example, _ in block]
-                shard, row = block[-1][1]
-            if (shard, row) == (0, 0):
-                raise UserError(f"{self.data.path}: the stream has no rows to train on")
+            records, is_empty = self._records(epoch, shard, row), (shard, row) == (0, 0)
+            while block := list(itertools.islice(records, self.data.shuffle_buffer)):
+                examples = self.to_examples(self._as_rows(record for record, _ in block))
+                yield (epoch, shard, row), examples
+                (shard, row), is_empty = block[-1][1], is_empty and not len(examples)
+            if is_empty:
+                raise UserError(f"{self.data.path}: the stream has too little for one training example")
             epoch, shard, row = epoch + 1, 0, 0
 
-    def _rows(self, epoch: int, first_shard: int, row: int) -> Iterator[tuple[dict[str, Any], tuple[int, int]]]:
-        order = np.random.RandomState(derive_seed(self.seed, "shards", epoch)).permutation(self.source.num_shards)
-        with reading(self.data.path):
-            for place in range(first_shard, len(order)):
-                skipped = row + (self.held_out if order[place] == 0 else 0)
-                shard = self._shard(int(order[place]))
-                for number, example in enumerate(shard.skip(skipped) if skipped else shard, row + 1):
-                    yield example, (place, number)
-                row = 0
+    def _records(self, epoch: int, first_shard: int, row: int) -> Iterator[tuple[Record, tuple[int, int]]]:
+        order = np.random.RandomState(derive_seed(self.config.seed, "shards", epoch)).permutation(self.source.shards)
+        for place in range(first_shard, len(order)):
+            skipped = row + self.skipped[order[place]]
+            for number, record in enumerate(itertools.islice(self.source.shard(order[place]), skipped, None), row + 1):
+                yield record, (place, number)
+            row = 0
 
-    def _shard(self, index: int) -> Any:
-        return self.source.shard(self.source.num_shards, index)
+    def _as_rows(self, records: Iterable[Record]) -> Rows:
+        if self.columns:
+            return list(records)
+        rows = [record.cells for record in records]
+        if self.source.kind == "images":
+            from datasets import Image
+
+            return [row | {"image": Image().decode_example({"path": row["image"], "bytes": None})} for row in rows]
+        return with_numbers(rows) if self.source.kind == "csv" else rows

@@ -1,5 +1,6 @@
 """Text as tokens, by characters or with a Hub tokenizer, and tokens as windows to predict."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,9 +13,11 @@ from ..utils import UserError
 from ..utils.console import progress_bar
 from .arrays import Batched
 from .cache import cached
-from .sources import find_data, fingerprint, load_rows, reading, require_columns
+from .files import reading
+from .records import Source
 
 PADDING = -100
+PIECE = 1 << 20  # characters that are tokenised at once
 
 
 class Tokenizer:
@@ -60,10 +63,27 @@ def join(texts: Iterable[Any], are_lines: bool) -> str:
 
 
 def pieces(path: str, column: str) -> Iterator[str]:
-    rows, are_lines = load_rows(path), find_data(path)[0] == "text"
-    require_columns(path, rows.column_names, column)
-    for batch in progress_bar(rows.select_columns(column).iter(2000), f"reading {path}"):
-        yield join(batch[column], are_lines)
+    """The whole text, in pieces that end after 2,000 records or before a space."""
+    source = Source(path, [column], with_totals=True)
+    texts = (join([record.text(column)], source.kind == "text") for record in progress_bar(source, f"reading {path}"))
+    held: list[str] = []
+    size = 0
+    for number, text in enumerate(itertools.chain.from_iterable(map(_cut, texts)), 1):
+        held.append(text)
+        size += len(text)
+        if number % 2000 == 0 or size > PIECE:
+            yield "".join(held)
+            held, size = [], 0
+    yield "".join(held)
+
+
+def _cut(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > PIECE:
+        end = max(text.rfind(" ", start + 1, start + PIECE), 0) or start + PIECE
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def load_tokens(path: str, column: str, tokenizer: Tokenizer) -> np.ndarray:
@@ -71,7 +91,7 @@ def load_tokens(path: str, column: str, tokenizer: Tokenizer) -> np.ndarray:
         with (folder / "tokens").open("wb") as file:
             return sum(file.write(tokenizer.encode(piece).tobytes()) for piece in pieces(path, column))
 
-    folder, size = cached([fingerprint(path), column, tokenizer.assets], fill)
+    folder, size = cached([Source(path, [column]).key, tokenizer.assets], fill)
     return np.asarray(np.memmap(folder / "tokens", np.int32, "r")) if size else np.zeros(0, np.int32)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..config import Config, flatten
+from ..data.fingerprints import has_changed
 from ..utils import warn
 
 FREE_SECTIONS = ("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed.")
@@ -14,19 +15,25 @@ def changes(before: Config, now: Config, data_before: dict[str, str], data_now: 
     old, new = (flatten(config.model_dump(mode="json")) for config in (before, now))
     lines = []
     for key in old | new:
-        same_content = data_now.get(key) and data_now[key] == data_before.get(key)
-        if old.get(key) != new.get(key) and not key.startswith(FREE) and not same_content:
+        is_data = key in ("data.path", "data.val_path")
+        is_other_data = is_data and has_changed(key, data_before, data_now)
+        is_same_data = is_data and data_now[key] and not is_other_data
+        if old.get(key) != new.get(key) and not key.startswith(FREE) and not is_same_data:
             lines.append(f"{key}: was {_shown(old, key)}, is now {_shown(new, key)}")
-        elif data_now.get(key) != data_before.get(key):
-            was, is_now = (f"checksum {data[key][:8]}" if data[key] else "missing" for data in (data_before, data_now))
-            lines.append(f"{key}: the content of {new[key]} changed: was {was}, is now {is_now}")
+        elif is_other_data:
+            lines.append(f"{key}: the content of {new[key]} {'changed' if data_now[key] else 'is missing'}")
     return lines
 
 
-def warn_of_a_new_split(before: Config, now: Config) -> None:
-    is_held_out = now.data.path == before.data.path and not now.data.val_path
-    if is_held_out and (now.seed, now.data.val_fraction) != (before.seed, before.data.val_fraction):
-        warn("seed or data.val_fraction changed, so the held-out data may hold rows that the weights were trained on")
+def warn_of_a_new_split(before: Config, now: Config, is_other_data: bool = False) -> None:
+    """`is_other_data` tells that data.path has other content, which may be the old rows and some more."""
+    is_new_draw = (now.seed, now.data.val_fraction) != (before.seed, before.data.val_fraction)
+    if not now.data.val_path and (is_other_data or (is_new_draw and now.data.path == before.data.path)):
+        cause = "the content of data.path" if is_other_data else "seed or data.val_fraction"
+        warn(
+            f"{cause} changed, so the hold-out has moved, and may hold rows that the weights were trained on. "
+            "To keep it fixed, use data.val_path"
+        )
 
 
 def _shown(values: dict[str, Any], key: str) -> str:

@@ -1,6 +1,5 @@
 """One checkpoint on disk: tensors in a safetensors file for each shard, the rest in JSON, and a checksum of each."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..utils import RunError, UserError, get_rank, is_main_process
-from ..utils.files import sync, write_text
+from ..utils.files import sha256_of, sync, write_text
 from ..utils.packing import pack, unpack
 from ..utils.shards import Stored, is_sharded, local_part, whole
 from ..utils.tensor_files import host_copy, write_in_turn
@@ -140,5 +139,4 @@ def read(folder: Path, part: str, lazily: bool = False) -> Any:
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n"
+    return f"{sha256_of(path)}  {path.name}\n"

@@ -42,6 +42,8 @@ def newest_intact(run: Path) -> Path | None:
     """Where to continue. The best checkpoint counts too, so that it is never ahead of the run."""
     folders = [Path(name) for name in from_main(lambda: list(map(str, list_checkpoints(run, LATEST, BEST))))]
     newest = first_intact(folders)
+    if folders and not newest:
+        raise UserError(f"every checkpoint of {run} is damaged. Restore one, or choose another run.dir to start again")
     for folder in takewhile(lambda each: each != newest, folders) if is_main_process() else ():
         aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
         warn(f"{folder} is damaged, so the run continues from before it. It is now {aside.name}")

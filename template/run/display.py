@@ -4,6 +4,7 @@ import math
 import platform
 import sys
 import time
+from collections.abc import Sized
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
+from ..data.cache import describe_cache
 from ..utils.console import has_terminal, say, say_table
 from ..utils.devices import cpu_was_asked_for
 
@@ -76,18 +78,28 @@ def layout_of(accelerator: Accelerator, sharded: bool, shares: list[range], step
     }
 
 
-def say_header(folder: Path, layout: dict[str, Any], batch_size: int, params: int) -> None:
+def say_header(
+    folder: Path,
+    layout: dict[str, Any],
+    batch_size: int,
+    params: int,
+    frozen: int = 0,
+    datasets: dict[str, Any] | None = None,
+) -> None:
     device = layout["device_name"] if layout["device"] == "cuda" else layout["device"]
     if device == "cpu":
         device += "" if cpu_was_asked_for() else " (no GPU found)"
         device += f", {layout['threads']} thread{'s' * (layout['threads'] > 1)}"
     arithmetic = "{world_size} x {micro_batches} x {micro_batch_size}".format(**layout)
+    sizes = [f"{name} {len(each):,}" for name, each in (datasets or {}).items() if isinstance(each, Sized)]
     say_table(
         {
+            "examples": ", ".join(sizes),
+            "data cache": describe_cache(),
             "device": f"{device}, {layout['precision']}",
             "processes": f"{layout['world_size']} {layout['parallelism'] or ''}".strip(),
             "batch": f"{batch_size} in {arithmetic} (processes x micro-batches x most examples)",
-            "parameters": f"{params:,}",
+            "parameters": f"{params:,}" + f", beside {frozen:,} frozen pretrained ones" * (frozen > 0),
             "run folder": f"{folder}" + (f", continuing from step {layout['step']}" if layout["step"] else ""),
         }
     )
@@ -104,4 +116,4 @@ def say_summary(folder: Path, summary: dict[str, Any], command_to_continue: str 
         "continue": command_to_continue if summary["status"] == "stopped" else "",
     }
     say("")
-    say_table({name: text for name, text in rows.items() if text})
+    say_table(rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config import Config, load_config
 from ..utils import UserError, strict_json
-from ..utils.files import write_text
+from ..utils.files import sha256_of, write_text
 from .checkpoint_format import FORMAT, require_known_format
 
 
@@ -33,6 +33,13 @@ def read_run(run: Path, overrides: list[str] | None = None) -> tuple[Config, dic
     if not {"assets", "data"} <= (saved := read_json(run / "task.json")).keys():
         raise UserError(f"{run / 'task.json'} is missing or damaged")
     return load_config(overrides=overrides or [], base=run / "config.yaml"), saved
+
+
+def damaged_weights(run: Path, summary: dict[str, Any], *names: str) -> list[Path]:
+    """Those of a finished run's files of weights, or of the named ones, that are not as it wrote them."""
+    sums = summary.get("checksums", {"model.safetensors": None})  # the first runs have none
+    files = {run / name: known for name, known in sums.items() if name in (names or sums)}
+    return [file for file, known in files.items() if not file.is_file() or (known and sha256_of(file) != known)]
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from ..task import Task, build_task, overrides
 from ..training.phases import OptimizerGroup, weights_to_use
 from ..training.sharding import is_fsdp
 from ..utils import WeightEMA, get_param_count, is_main_process, save_model
+from ..utils.files import sha256_of
 from ..utils.paging import SMALL_MODEL, without_weights
 from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
@@ -15,8 +16,10 @@ from ..utils.weights import plain_name
 from .weights import load_finished
 
 
-def save_final_weights(run: Path, task: Task, optimizers: dict[str, OptimizerGroup], ema: WeightEMA | None) -> None:
-    """Every process must call this."""
+def save_final_weights(
+    run: Path, task: Task, optimizers: dict[str, OptimizerGroup], ema: WeightEMA | None
+) -> dict[str, str]:
+    """Every process must call this. Returns the files' checksums."""
     with weights_to_use(task, optimizers):
         save_model(task.exported, run / "model.safetensors")
     if ema:
@@ -24,6 +27,8 @@ def save_final_weights(run: Path, task: Task, optimizers: dict[str, OptimizerGro
             save_model(task.exported, run / "ema.safetensors")
     elif is_main_process():  # of an earlier finish, before the EMA was turned off
         (run / "ema.safetensors").unlink(missing_ok=True)
+    names = ["model.safetensors", "ema.safetensors"][: 2 if ema else 1]
+    return from_main(lambda: {name: sha256_of(run / name) for name in names})
 
 
 def export_task(run: Path, task: Task, last_done: float) -> None:

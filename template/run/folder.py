@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..config import Config
-from ..data.fingerprints import fingerprints_of
+from ..data.fingerprints import fingerprints_of, has_changed
 from ..utils import UserError, create_run_dir, get_world_size, is_main_process, save_config, warn
 from ..utils.processes import sum_over_processes
 from ..utils.rendezvous import from_main
 from .changes import changes, warn_of_a_new_split
 from .checkpoints import newest_intact, require_intact, run_of
-from .files import read_json, read_run, write_json
+from .files import damaged_weights, read_json, read_run, write_json
 
 RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model.safetensors", "ema.safetensors")
 RECORDS = ("task.json", "launches.jsonl", "launch-1.patch", ".lock", "media", "tensorboard", "wandb")
@@ -41,9 +41,12 @@ class RunFolder:
         if self.exists and not self.is_finished:
             self._claim()
             self.checkpoint = newest = newest_intact(self.path)
-            if not newest and (self.path / "model.safetensors").exists():
+            has_weights = (self.path / "model.safetensors").exists()
+            has_ended = read_json(self.path / "summary.json").get("status") in ("stopped", "finished")
+            if not newest and (has_weights or has_ended):
                 self.release()
-                raise UserError(f"{name} has no checkpoint to continue: start a new run with train.init_from={name}")
+                advice = f"start a new run with train.init_from={name}" if has_weights else "choose another run.dir"
+                raise UserError(f"{name} has no checkpoint to continue: {advice}")
         self.branch: Path | None = None  # the checkpoint of another run to go on from
         if config.run.branch_from and not (self.checkpoint or self.is_finished or config.train.overfit):
             self.branch = branch = Path(config.run.branch_from).expanduser()
@@ -57,7 +60,7 @@ class RunFolder:
         if not (path := self.branch or self.config.train.init_from):
             return {}
         trained, saved = read_run(run_of(Path(path).expanduser()))
-        warn_of_a_new_split(trained, self.config)
+        warn_of_a_new_split(trained, self.config, has_changed("data.path", saved["data"], self.data))
         return saved
 
     @property
@@ -127,7 +130,7 @@ class RunFolder:
     def _take_lock(self) -> str:
         """The system frees this kind of lock when its process dies, and loader workers do not inherit it."""
         try:
-            self.lock = (self.path / ".lock").open("w")
+            self.lock = (self.path / ".lock").open("a")
             fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if self.lock is None:
@@ -158,9 +161,13 @@ def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
         advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
         raise UserError("\n  ".join([f"{path} holds a run that differs:", *changed]) + f"\n{advice}")
     if changed:
-        warn_of_a_new_split(before, config)
+        warn_of_a_new_split(before, config, has_changed("data.path", saved["data"], data))
         return "changed"
-    return "finished" if read_json(path / "summary.json").get("status") == "finished" else "unfinished"
+    if (summary := read_json(path / "summary.json")).get("status") != "finished":
+        return "unfinished"
+    if damaged := damaged_weights(path, summary):
+        warn(f"{damaged[0]} is missing or damaged, so it is written again from the last checkpoint")
+    return "unfinished" if damaged else "finished"
 
 
 def _link() -> Path | None:

@@ -21,6 +21,7 @@ from ..training.rates import OwnSchedulers
 from ..training.sharding import is_fsdp
 from ..utils import GlobalTimer, RunError, UserError, WeightEMA, exclude_from_timer, get_param_count, is_main_process
 from ..utils.failures import Failure, on_failure
+from ..utils.frozen import frozen_checksum, frozen_count
 from ..utils.packing import pack
 from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
@@ -39,7 +40,7 @@ from .scoring import Scoring
 from .setting_up import set_up_task
 from .statistics import Statistics
 from .trackers import require_trackers
-from .weights import replay_last_step
+from .weights import replay_last_step, require_same_frozen
 
 LONG_WAIT = 5.0  # seconds of training; a fault should show before it has cost more
 
@@ -72,6 +73,9 @@ class Run:
         # compat: end
         parts = set_up_task(config, accelerator, self.folder, self.seeds_data)
         self.task, self.loader, self.evaluator, self.progress, self.best, self.draws_data, self.try_out_later = parts
+        self.frozen = frozen_checksum(self.task)
+        goes_on = self.folder.checkpoint or self.folder.branch
+        require_same_frozen(self.frozen, self.folder.source, config.run.allow_changes or not goes_on)
         self.statistics, self.agreed = Statistics(self.stop.started), News()
         self.scores: Results = {}
         self.has_updated = self.is_best = False  # in this step
@@ -133,6 +137,7 @@ class Run:
             self.task.zero_grad()
         if self.progress.step == self.first_step + 1:  # only now do the optimizers have a state
             pack(state_of_parts(self.state))
+            self._require_unchanged_frozen()
             if self.try_out_later:
                 with exclude_from_timer(self.timer):
                     self.try_out_later()
@@ -164,6 +169,7 @@ class Run:
         is_latest = self.is_ending or bool(is_due and not self.gradients.guard.bad_steps)
         if is_latest or self.is_best:
             with exclude_from_timer(self.timer):
+                self._require_unchanged_frozen()
                 self.checkpoints.save(self.progress.step, is_latest, self.is_best)
                 self._write_summary("running")
             self.last_save = time.monotonic()
@@ -179,9 +185,11 @@ class Run:
             if self.is_finished:
                 if not self.statistics.has_had_items:
                     raise RunError("no step had anything to learn from: the count of the loss was always 0")
-                save_final_weights(self.folder.path, self.task, self.optimizers, self.ema)
+                checksums = save_final_weights(self.folder.path, self.task, self.optimizers, self.ema)
                 export_task(self.folder.path, self.task, self.progress.last_done)
-            summary = self._write_summary("finished" if self.is_finished else "stopped")
+                summary = self._write_summary("finished", checksums=checksums)
+            else:
+                summary = self._write_summary("stopped")
             self.run_log.close(summary["status"])
         say_summary(self.folder.path, summary, self.stop.command_to_continue(self.folder.path))
         return summary
@@ -193,6 +201,13 @@ class Run:
     @property
     def is_ending(self) -> bool:
         return self.is_finished or self.agreed.stop > 0
+
+    def _require_unchanged_frozen(self) -> None:
+        if frozen_checksum(self.task) != self.frozen:
+            raise UserError(
+                "a weight or a batch statistic under freeze_pretrained has changed, and checkpoints would lack it. "
+                "For a part that will change, use requires_grad_(False) instead"
+            )
 
     def _load(self) -> Iterator[Batch]:
         batches = self.loader.load(self.accelerator.device, self.progress.examples, self.progress.position)
@@ -223,9 +238,8 @@ class Run:
     def _open_folder(self) -> None:
         config, folder, step = self.config, self.folder, self.progress.step
         self.stop.listen()
-        folder.begin(
-            self.task.assets, branched_from=folder.origin, seeds_data=self.seeds_data, draws_data=self.draws_data
-        )
+        facts = {"seeds_data": self.seeds_data, "draws_data": self.draws_data, "frozen": self.frozen}
+        folder.begin(self.task.assets, branched_from=folder.origin, **facts)
         self._tell_task()
         self.checkpoints = Checkpoints(folder.path, self.state, config.checkpoint.keep, config.checkpoint.keep_every)
         self.last_save = time.monotonic()
@@ -235,7 +249,8 @@ class Run:
             record_launch(folder.path, self.stop.command, layout)
             if folder.branch:
                 branches.inherit_log(folder.branch, folder.path, step)
-        say_header(folder.path, layout, batch_size, get_param_count(self.task))
+        datasets = {split: each[0].dataset for split, each in self.evaluator.loaders.items() if each}
+        say_header(folder.path, layout, batch_size, *self._params(), {"train": self.loader.dataset} | datasets)
         self._write_summary("running")
         self.run_log = RunLog(folder.path, step, self.progress.done, config, config.log.trackers)
         self.on_exit.enter_context(on_failure(self._record_failure))
@@ -250,7 +265,11 @@ class Run:
         if best:
             from_main(lambda: branches.inherit_best(Path(best), folder.path))
 
-    def _summary(self, status: str, **extra: str) -> dict[str, Any]:
+    def _params(self) -> tuple[int, int]:
+        """Those that the run saves, and the frozen pretrained ones."""
+        return get_param_count(self.task) - (frozen := frozen_count(self.task)), frozen
+
+    def _summary(self, status: str, **extra: Any) -> dict[str, Any]:
         progress, best = self.progress, self.best
         return {
             "status": status,
@@ -260,7 +279,7 @@ class Run:
             "last_done": progress.last_done,
             "branched_from": self.folder.origin,
             "world_size": self.accelerator.num_processes,
-            "params": get_param_count(self.task),
+            "params": self._params()[0],
             "train_seconds": self.timer.get_time(),
             "eval_seconds": self.evaluator.timer.get_time(),
             "wall_seconds": self.statistics.wall_seconds,
@@ -269,8 +288,8 @@ class Run:
             "metrics": self.statistics.latest,
         }
 
-    def _write_summary(self, status: str) -> dict[str, Any]:
-        summary = self._summary(status)
+    def _write_summary(self, status: str, **extra: Any) -> dict[str, Any]:
+        summary = self._summary(status, **extra)
         if is_main_process():
             write_json(self.folder.path / "summary.json", summary)
         return {"format": checkpoint_format.FORMAT, **summary}

@@ -8,15 +8,17 @@ from accelerate import Accelerator
 from torch.nn.parameter import is_lazy
 
 from ..config import Config
+from ..config.schema import Eval
 from ..data.loader import Endless, Loader
 from ..task import Task, build_task, overrides
-from ..training.advice import check_model
+from ..training.advice import check_model, warn_of_shared_examples
 from ..training.best import BestScore, known_direction
 from ..training.budget import RunProgress
 from ..training.evaluator import Evaluator
 from ..training.loaders import evaluation_loaders, open_splits, training_loader
 from ..training.placing import Placement
 from ..utils import UserError, set_seed, warn
+from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
 from .folder import RunFolder
 from .weights import load_initial_weights
@@ -45,9 +47,11 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
     loads_later = source and not placement.is_whole
     splits = ["train", *config.eval.splits]
     datasets, draws_data = placement.main_first(lambda: open_splits(task, splits, seed if seeds_data else None))
+    if not folder.checkpoint:
+        from_main(lambda: warn_of_shared_examples(datasets))
     loader, total = training_loader(task, datasets.pop("train"), train, config.data, seed, accelerator.device)
     evaluator = build_evaluator(task, datasets, config, accelerator)
-    sample = config.eval.max_examples if evaluator.has_sample else None
+    sample = _eval_settings(task, config).max_examples if evaluator.has_sample else None
     best = BestScore(
         config.checkpoint.best_metric if datasets else None, config.checkpoint.best_mode, train.patience, sample
     )
@@ -69,11 +73,19 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
 
 
 def build_evaluator(task: Task, datasets: dict[str, Any], config: Config, accelerator: Accelerator) -> Evaluator:
+    settings = _eval_settings(task, config)
     loaders = {
-        split: evaluation_loaders(task, dataset, split, config.eval, config.train, config.data, config.seed)
+        split: evaluation_loaders(task, dataset, split, settings, config.train, config.data, config.seed)
         for split, dataset in datasets.items()
     }
     return Evaluator(task, loaders, accelerator, config.seed)
+
+
+def _eval_settings(task: Task, config: Config) -> Eval:
+    defaults = {key: value for key, value in task.eval_defaults.items() if getattr(config.eval, key) is None}
+    if config.train.micro_batch_size:  # then memory is short
+        defaults.pop("batch_size", None)
+    return config.eval.model_copy(update=defaults)
 
 
 def _check_best_metric(best: BestScore, names: list[str], may_be_others: bool, config: Config) -> None:

@@ -1,20 +1,23 @@
-"""What eval.py and predict.py do with a trained run."""
+"""What eval.py, predict.py and export.py do with a trained run."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from ..data.files import looking_once
-from ..data.fingerprints import fingerprints_of
+from ..data.fingerprints import fingerprints_of, has_changed
 from ..task import build_task
 from ..training.layout import build_accelerator
 from ..training.loaders import open_splits
 from ..training.placing import Placement
-from ..utils import UserError, set_seed, warn, world_info_from_env
+from ..utils import UserError, save_model, set_seed, warn, world_info_from_env
+from ..utils.devices import dtype_named
 from ..utils.files import replacing
 from ..utils.rendezvous import from_main
-from ..utils.seeds import keeping_generators
+from ..utils.seeds import derive_seed, keeping_generators, reseed
 from .changes import warn_of_a_new_split
 from .files import read_run
 from .scoring import numbers_of
@@ -38,7 +41,8 @@ def evaluate_run(
             warn_of_a_new_split(read_run(run)[0], config)
         if split == "val" and not any(each.startswith("data.val_path=") for each in overrides):
             source = "data.val_path" if config.data.val_path else "data.path"
-            if from_main(lambda: fingerprints_of(config.data))[source] not in (saved["data"][source], ""):
+            now = from_main(lambda: fingerprints_of(config.data))
+            if now[source] and has_changed(source, saved["data"], now):
                 warn(f"the content of {source} has changed since training, so these are not the same examples")
 
         placement = Placement(lambda: build_task(config, saved["assets"]), accelerator, config.distributed)
@@ -69,15 +73,49 @@ def evaluate_run(
 def predict_run(
     run: str | Path, source: str, output: Path, weights: str = "final", overrides: Sequence[str] = ()
 ) -> None:
-    if output.exists():
+    _require_room(output, output.exists())
+    with looking_once():
+        task = load_task(run, weights, overrides)
+        device = build_accelerator(task.config.train, task.config.distributed).device
+        with keeping_generators(device), torch.no_grad(), _writing(output), replacing(output, True) as partial:
+            partial.touch()  # so that a folder that takes no file shows before the work
+            partial.unlink()
+            set_seed(task.config.seed, task.config.train.deterministic, per_rank=False)
+            task.to(device).predict(source, partial)
+
+
+def export_run(
+    run: str | Path, output: Path, weights: str = "final", dtype: str | None = None, overrides: Sequence[str] = ()
+) -> None:
+    """Writes model.safetensors and the task's export into a folder that is new or empty."""
+    _require_room(output, output.exists() and (output.is_file() or any(output.iterdir())))
+    chosen = dtype_named(dtype, "--dtype") if dtype else None
+    task = load_task(run, weights, overrides)
+    with keeping_generators(), _writing(output), tempfile.TemporaryDirectory("", ".partial-", output.parent) as scratch:
+        (folder := Path(scratch, "export")).mkdir()
+        for tensor in task.state_dict(keep_vars=True).values():
+            if chosen and torch.is_tensor(tensor) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(chosen)
+        save_model(task.exported, folder / "model.safetensors")
+        reseed(derive_seed(task.config.seed, "export"))
+        task.export(folder)
+        folder.rename(output)  # which replaces nothing but an empty folder
+
+
+def _require_room(output: Path, is_taken: bool) -> None:
+    if is_taken:
         raise UserError(f"{output} exists: remove it, or choose another --output")
     if not output.parent.is_dir():
         raise UserError(f"--output: there is no folder {output.parent}")
     if world_info_from_env()[2] > 1:
-        raise UserError("predict.py runs in one process")
-    with looking_once():
-        task = load_task(run, weights, overrides)
-        device = build_accelerator(task.config.train, task.config.distributed).device
-        with keeping_generators(device), torch.no_grad(), replacing(output) as partial:
-            set_seed(task.config.seed, task.config.train.deterministic, per_rank=False)
-            task.to(device).predict(source, partial)
+        raise UserError("this command runs in one process")
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if ".partial-" not in str(error.filename) and str(error.filename) != str(output):
+            raise  # the task's own
+        raise UserError(f"--output: cannot write {output}: {error.strerror}") from None

@@ -9,6 +9,7 @@ import torch
 from ..task import RunInfo, Task, build_task, overrides
 from ..utils import UserError, warn
 from ..utils.arguments import WEIGHT_KINDS
+from ..utils.frozen import frozen_checksum
 from ..utils.seeds import derive_seed, keeping_generators, reseed
 from ..utils.shards import local_part, shard_like
 from ..utils.targets import apply_average
@@ -16,7 +17,7 @@ from ..utils.weights import load_weights, named_tensors, plain_name, read_weight
 from . import checkpoint_format
 from .changes import warn_of_a_new_split
 from .checkpoints import BEST, LATEST, is_checkpoint, list_checkpoints, require_intact
-from .files import read_json, read_run
+from .files import damaged_weights, read_json, read_run
 
 
 def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] = ()) -> Task:
@@ -40,13 +41,22 @@ def load_trained(task: Task, run: Path, weights: str) -> None:
     summary, is_ema, steps = read_json(run / "summary.json"), weights.endswith("ema"), task.config.train.steps
     if weights == "best" and "_ema/" in (metric := str(summary.get("best", {}).get("metric"))):
         warn(f"the best checkpoint was chosen by {metric}, but `best` is not its average: that is `best-ema`")
-    if checkpoint := _choose_checkpoint(run, summary, weights.startswith("best")):
+    if checkpoint := _choose_checkpoint(run, summary, weights.startswith("best"), "ema" if is_ema else "model"):
         info, last_done = _place(checkpoint_format.read(checkpoint, "progress"), run, is_ema, steps)
         _load_with_ramps(task, lambda strict: _load_checkpoint(task, checkpoint, is_ema, strict), info, last_done)
     elif is_ema and not (run / "ema.safetensors").exists() and task.config.ema.decay is None:
         raise UserError(f"{run} has no EMA: its ema.decay is null")
     else:
         load_finished(task, run, "ema" if is_ema else "model", *_place(summary, run, is_ema, steps))
+    require_same_frozen(frozen_checksum(task), read_json(run / "task.json"), task.config.run.allow_changes)
+
+
+def require_same_frozen(checksum: str | None, saved: dict[str, Any], is_allowed: bool) -> None:
+    if saved.get("frozen") not in (None, checksum):
+        problem = "the frozen pretrained weights have changed: they are not those that the run was trained with"
+        if not is_allowed:
+            raise UserError(f"{problem}. Restore them or, if this is meant, add run.allow_changes=true")
+        warn(problem)
 
 
 def load_initial_weights(task: Task, source: Path) -> None:
@@ -82,15 +92,20 @@ def _place(saved: dict[str, Any], run: Path, is_ema: bool, steps: int | None) ->
     return RunInfo(step, done, run, is_ema), last_done
 
 
-def _choose_checkpoint(run: Path, summary: dict[str, Any], best: bool) -> Path | None:
-    """None where the final files serve."""
+def _choose_checkpoint(run: Path, summary: dict[str, Any], best: bool, name: str = "model") -> Path | None:
+    """None where the final file of that name serves."""
+    reason = "" if best else f"{run} is not finished"
     if not best and summary.get("status", "finished") == "finished":
-        return None
+        if not (damaged := damaged_weights(run, summary, f"{name}.safetensors")):
+            return None
+        reason = f"{damaged[0]} is missing or damaged"
     found = list_checkpoints(run, BEST) if best else list_checkpoints(run, LATEST, BEST)
     if not (checkpoint := next(filter(checkpoint_format.is_intact, found), None)):
-        raise UserError(f"{run} has no intact {'best ' * best}checkpoint")
-    if not best:
-        warn(f"{run} is not finished, so the weights are those of {checkpoint.name}")
+        raise UserError(
+            f"{reason}, and it has no intact checkpoint" if reason else f"{run} has no intact best checkpoint"
+        )
+    if reason:
+        warn(f"{reason}, so the weights are those of {checkpoint.name}")
     return checkpoint
 
 

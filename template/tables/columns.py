@@ -1,136 +1,105 @@
 """Decides from the training rows what each column is, and keeps what is needed to encode it."""
 
-import math
 import re
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
-import pyarrow.compute as pc
 
 from ..utils import UserError
 from . import numbers
 from .reading import Chunk
+from .surveys import Cells, Column, Numbers
 
-FEW, MAX_DISTINCT = 20, 5000
+FEW, MAX_CLASSES, MAX_CATEGORIES = 20, 10_000, 5000
 ID_NAME = re.compile(r"(?i:(^|[\W_])id|^(index|idx|row|#|unnamed.*|column 1))$|[a-z]I[dD]$")
-DATE = r"^((\d{4}|\d\d?)[-/. ](\d\d?|\pL{3,9})[-/. ]|\pL{3,9} \d\d?, )(\d{4}|\d\d?)([ T].*)?$"
-
-
-class Survey:
-    """What one column holds, gathered chunk by chunk in bounded memory."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.rows = self.filled = self.count = self.words = self.dates = 0
-        self.mean = self.squares = 0.0
-        self.is_whole, self.has_codes, self.first_word = True, False, ""
-        self.decimal, self.some_words = ".", set[str]()
-        self.values: set[float] = set()
-        self.texts: Counter[str] = Counter()
-
-    def add(self, chunk: Chunk) -> None:
-        cells, values = chunk.text(self.name), chunk.numbers(self.name)
-        words = np.isnan(values) & ~numbers.is_missing(cells)
-        self.rows, self.filled = self.rows + len(cells), self.filled + int(np.asarray(pc.not_equal(cells, "")).sum())
-        self.decimal = chunk.decimal(self.name)
-        if words.any():
-            self.some_words.update(pc.unique(cells.filter(words))[:4].to_pylist())
-            self.words += int(words.sum())
-            self.dates += int(numbers.matches(cells, DATE).sum())
-            self.has_codes |= bool(numbers.matches(cells, r"^0\d+$").any())
-            self.first_word = self.first_word or not_a_number(chunk, self.name, words)
-        if len(values := values[~np.isnan(values)]):
-            shift, count = values.mean() - self.mean, self.count + len(values)
-            self.squares += values.var() * len(values) + shift**2 * self.count * len(values) / count
-            self.mean, self.count = self.mean + shift * len(values) / count, count
-            self.is_whole &= bool((values == values.round()).all())
-            if len(self.values) <= MAX_DISTINCT:
-                self.values.update(values.tolist())
-        if len(self.texts) <= MAX_DISTINCT:
-            counts = pc.value_counts(cells)
-            self.texts.update(dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)))
-
-    def is_numeric(self, advice: str) -> bool:
-        """Many different numbers with a few stray words among them are a mistake, not categories."""
-        are_strays = self.words <= self.count / 10 or (self.words < self.count and len(self.some_words) < 4)
-        if self.words and are_strays and len(self.values) > FEW and not self.has_codes:
-            raise UserError(f"{self.first_word}. Correct it, or {advice}")
-        return self.count > 0 and not self.words
-
-    def scaling(self) -> dict[str, Any]:
-        spread = math.sqrt(self.squares / self.count)
-        if not math.isfinite(spread):
-            raise UserError(f"the numbers in column {self.name} are too large")
-        scale = spread if len(self.values) > 1 else 1.0
-        return {"name": self.name, "mean": self.mean, "scale": scale, "decimal": self.decimal}
-
-
-def not_a_number(chunk: Chunk, name: str, rows: np.ndarray) -> str:
-    cell = chunk.text(name)[int(rows.argmax())].as_py()
-    return f"{chunk.where(rows)}: column {name} holds numbers, but this cell is {cell[:40]!r}"
 
 
 def fit(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, Any]:
     """The encoding, as JSON: `numeric` and `categorical` inputs, the `target`, and `notes` for the user."""
-    surveys: dict[str, Survey] = {}
-    for chunk in chunks:
-        if not surveys:
-            target = chunk.name_of(target)
-            ignored, forced = ({*map(chunk.name_of, names)} for names in (settings.ignore, settings.categorical))
-            surveys = {name: Survey(name) for name in chunk.cells.column_names if name not in ignored - {target}}
-        for survey in surveys.values():
-            survey.add(chunk)
-
-    encoding: dict[str, Any] = {"target": _fit_target(surveys.pop(target), settings.kind)}
-    encoding |= {"numeric": [], "categorical": [], "notes": []}
-    spellings: dict[str, str] = {}
-    for label in encoding["target"].get("classes", []):
-        if isinstance(label, str) and (first := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
-            encoding["notes"].append(f"the labels {first!r} and {label!r} look alike, and count as two classes")
-        elif str(label).casefold() in numbers.MISSING:
-            encoding["notes"].append(f"the label {label!r} counts as a class; only an empty cell is no label")
-    for name, survey in surveys.items():
-        if 0 < survey.words < survey.count and name not in forced:
-            encoding["notes"].append(f"{survey.first_word}, so the column is taken as text")
-        is_id = bool(ID_NAME.search(name)) and survey.is_whole
-        if name not in forced and not is_id and survey.is_numeric("name it in task.categorical or task.ignore"):
-            encoding["numeric"].append(survey.scaling() | {"has_gaps": survey.count < survey.rows})
-        elif name not in forced and (reason := _reason_to_leave_out(survey)):
-            encoding["notes"].append(f"column {name} is left out: it {reason}")
-        else:
-            commonest = sorted(survey.texts, key=lambda text: (-survey.texts[text], text))[: settings.max_categories]
-            encoding["categorical"].append({"name": name, "values": sorted(commonest)})
-            if len(commonest) < len(survey.texts):
-                encoding["notes"].append(f"column {name} keeps its {len(commonest)} commonest values")
+    chunks = list(chunks)
+    first = chunks[0]
+    (target,), ignored, forced = (
+        [first.names[place] for place in first.columns(names)]
+        for names in ([target], settings.ignore, settings.categorical)
+    )
+    inputs = [name for name in first.names if name != target and name not in ignored]
+    found = Numbers(chunks, [target, *inputs])
+    notes: list[str] = []
+    encoding: dict[str, Any] = {"target": _fit_target(Cells(chunks, target), found, settings.kind, notes)}
+    encoding |= {"numeric": [], "categorical": [], "notes": notes}
+    for name in inputs:
+        column = found.column(name)
+        is_id = bool(ID_NAME.search(name)) and column.is_whole
+        if column.count and not (column.words or is_id or name in forced):
+            encoding["numeric"].append(found.scaling(name) | {"has_gaps": column.count < found.rows})
+        elif name not in forced and not column.filled:
+            notes.append(f"column {name} is left out: it is empty")
+        elif values := _categories(Cells(chunks, name), column, name in forced, is_id, settings.max_categories, notes):
+            encoding["categorical"].append({"name": name, "values": values})
     if not (encoding["numeric"] or encoding["categorical"]):
-        raise UserError("; ".join([f"{chunk.file} has no column to predict {target} from", *encoding["notes"]]))
+        raise UserError("; ".join([f"{first.file} has no column to predict {target} from", *notes[:5]]))
+    notes += [f"column {name} is a copy of the target: leave it out by task.ignore" for name in found.copies()]
+    notes += [f"column {name} mixes the units {' and '.join(units)}" for name, units in found.mixed_units().items()]
     return encoding
 
 
-def _reason_to_leave_out(survey: Survey) -> str:
-    if not survey.filled:
-        return "is empty"
-    if survey.dates > 0.9 * survey.filled:
-        return "holds dates"
-    return "looks like an id or free text" if len(survey.texts) > min(MAX_DISTINCT, max(5, survey.filled / 2)) else ""
+def _categories(cells: Cells, column: Column, is_forced: bool, is_id: bool, most: int, notes: list[str]) -> list[str]:
+    """The values that get an input. None if the column is left out."""
+    commonest = sorted(cells.counts, key=lambda text: (-cells.counts[text], text))[:most]
+    if not is_forced:
+        if not is_id:
+            _refuse_stray_words(cells, column, "name it in task.categorical or task.ignore")
+        if 0 < column.words < column.count:
+            notes.append(f"{cells.first_word}, so the column is taken as text")
+        are_common = sum(cells.counts[text] for text in commonest) > column.filled / 10
+        too_many = len(cells.counts) > max(5, column.filled / 2) or (
+            len(cells.counts) > MAX_CATEGORIES and not are_common
+        )
+        if too_many or cells.dates > 0.9 * column.filled:
+            reason = "holds dates" if cells.dates > 0.9 * column.filled else "looks like an id or free text"
+            notes.append(f"column {cells.name} is left out: it {reason}")
+            return []
+    if len(commonest) < len(cells.counts):
+        notes.append(f"column {cells.name} keeps its {len(commonest)} commonest values")
+    notes += _look_alikes(commonest, f"in column {cells.name}, the values", "categories")
+    return sorted(commonest)
 
 
-def _fit_target(survey: Survey, kind: str) -> dict[str, Any]:
-    name = survey.name
-    is_numeric = survey.count > 0 and not survey.words
+def _refuse_stray_words(cells: Cells, column: Column, advice: str) -> None:
+    """Many different numbers with a few stray words among them are a mistake, not categories."""
+    are_strays = column.words <= column.count / 10 or (column.words < column.count and len(cells.some_words) < 4)
+    if column.words and are_strays and len(cells.values) > FEW and not cells.has_codes:
+        raise UserError(f"{cells.first_word}. Correct it, or {advice}")
+
+
+def _look_alikes(values: list[Any], what: str, kind: str) -> list[str]:
+    spellings: dict[str, str] = {}
+    pairs = [(spellings.setdefault(re.sub(r"[\s.]+", "", str(each).casefold()), each), each) for each in values]
+    alike = [(first, other) for first, other in pairs if first != other and re.search(r"[^\W\d]", str(other))]
+    return [f"{what} {first!r} and {other!r} look alike, and count as two {kind}" for first, other in alike[:3]]
+
+
+def _fit_target(cells: Cells, found: Numbers, kind: str, notes: list[str]) -> dict[str, Any]:
+    name, column = cells.name, found.column(cells.name)
+    is_numeric = column.count > 0 and not column.words
     if kind != "classification":
-        is_numeric = survey.is_numeric("set task.kind=classification")
+        _refuse_stray_words(cells, column, "set task.kind=classification")
     if kind == "regression" and not is_numeric:
         raise UserError(f"task.kind is regression, but column {name} does not hold numbers")
-    few = max(FEW, survey.count // 20 if name.lower() in ("label", "class") else 0)
-    if is_numeric and (kind == "regression" or (kind == "auto" and (len(survey.values) > few or not survey.is_whole))):
-        return survey.scaling()
-    classes: list[Any] = sorted(survey.values) if is_numeric else sorted(survey.texts.keys() - {""})
+    few = max(FEW, column.count // 20 if name.lower() in ("label", "class") else 0)
+    if is_numeric and (kind == "regression" or (kind == "auto" and (len(cells.values) > few or not column.is_whole))):
+        if kind == "auto" and column.is_whole and len(cells.values) <= column.count / 2:
+            notes.append(f"column {name} is taken as a number. If it holds classes, set task.kind=classification")
+        return found.scaling(name)
+    classes: list[Any] = sorted(cells.values) if is_numeric else sorted(cells.counts.keys() - {""})
     classes = [int(each) if is_numeric and each.is_integer() else each for each in classes]
     if len(classes) < 2:
         raise UserError(f"column {name} needs two classes or more in the training rows, but has {classes or 'none'}")
-    if len(classes) > min(MAX_DISTINCT, max(FEW, survey.filled / 2)):
-        raise UserError(f"column {name} holds neither a few classes nor plain numbers, but values like {classes[0]!r}")
+    if len(classes) > MAX_CLASSES:
+        raise UserError(f"column {name} has more than the limit of {MAX_CLASSES:,} classes")
+    if kind == "auto" and len(classes) > max(FEW, column.filled / 2):
+        problem = f"column {name} holds neither a few classes nor plain numbers, but values like {classes[0]!r}"
+        raise UserError(f"{problem}. If these are classes, set task.kind=classification")
+    notes += _look_alikes(classes, "the labels", "classes")
+    missing = [label for label in classes if str(label).casefold() in numbers.MISSING]
+    notes += [f"the label {label!r} counts as a class; only an empty cell is no label" for label in missing]
     return {"name": name, "classes": classes}

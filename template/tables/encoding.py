@@ -1,5 +1,6 @@
 """Applies a fitted encoding: text cells to arrays, and a batch of those to the model's float matrix."""
 
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from ..data.arrays import Arrays
 from ..data.cache import cached, digest
 from ..utils import UserError
 from . import numbers
-from .columns import not_a_number
 from .reading import Chunk, Table
+from .surveys import not_a_number
 
 UNSEEN = -1
 MAX_SPREADS = 100  # one wild cell must not overflow the model
@@ -43,28 +44,32 @@ def to_matrix(batch: dict[str, torch.Tensor], width: int) -> torch.Tensor:
 
 def encode_inputs(chunk: Chunk, encoding: dict[str, Any]) -> dict[str, np.ndarray]:
     """A missing number becomes the mean, with a flag beside it if training had such gaps."""
-    scaled, places, offset = [], [], 0
-    for column in encoding["numeric"]:
-        values = _scaled(chunk, column).clip(-MAX_SPREADS, MAX_SPREADS)
-        scaled += [np.nan_to_num(values), np.isnan(values)][: 1 + column["has_gaps"]]
+    arrays, places, offset = {}, [], 0
+    if columns := encoding["numeric"]:
+        values = _scaled(chunk, columns).clip(-MAX_SPREADS, MAX_SPREADS)
+        with_flags = np.stack([np.nan_to_num(values), np.isnan(values)], 2).astype(np.float32)
+        arrays["numbers"] = with_flags[:, np.array([(True, column["has_gaps"]) for column in columns])]
     for column in encoding["categorical"]:
-        index = _index(chunk.text(column["name"]), column["values"])
+        index = _index_of_text(chunk.text(column["name"]), column["values"])
         places.append(np.where(index == UNSEEN, UNSEEN, index + offset))
         offset += len(column["values"])
-    arrays = {"numbers": (scaled, np.float32), "categories": (places, np.int32)}
-    return {name: np.stack(columns, 1).astype(kind) for name, (columns, kind) in arrays.items() if columns}
+    return arrays | ({"categories": np.stack(places, 1).astype(np.int32)} if places else {})
+
+
+def has_unseen(inputs: dict[str, np.ndarray]) -> np.ndarray:
+    return (inputs.get("categories", np.zeros((1, 1))) == UNSEEN).any(1)
 
 
 def encode_target(chunk: Chunk, target: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """The values or class numbers, and which rows have none."""
     if "classes" not in target:
-        values = _scaled(chunk, target)
+        values = _scaled(chunk, [target])[:, 0]
         return values.astype(np.float32), np.isnan(values)
     cells = chunk.text(target["name"])
     if isinstance(target["classes"][0], str):
-        return _index(cells, target["classes"]), np.asarray(pc.equal(cells, ""))
+        return _index_of_text(cells, target["classes"]), np.asarray(pc.equal(cells, ""))
     classes = [float(each) for each in target["classes"]]
-    return _index(pa.array(chunk.numbers(target["name"]) + 0.0), classes), numbers.is_missing(cells)
+    return _index(pa.array(chunk.numbers(target["name"])[:, 0] + 0.0), classes), numbers.is_missing(cells)
 
 
 def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Arrays, list[str]]:
@@ -74,11 +79,14 @@ def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Ar
         shapes, counts, firsts = {}, Counter[str](), dict[str, str]()
         for chunk in table.chunks(rows):
             target, absent = encode_target(chunk, encoding["target"])
-            for name, array in (encode_inputs(chunk, encoding) | {"target": target}).items():
+            inputs = encode_inputs(chunk, encoding)
+            for name, array in (inputs | {"target": target}).items():
                 shapes[name] = (array.dtype.name, array.shape[1:])
                 with (folder / name).open("ab") as file:
                     file.write(array[~absent].tobytes())
             odd = {"are left out for lack of a target": absent}
+            if "categories" in inputs:
+                odd["have a category that training never saw, or left out as rare"] = has_unseen(inputs) & ~absent
             if "classes" in encoding["target"]:
                 odd["count as wrong, since training never saw their label"] = ~absent & (target == UNSEEN)
             for what, mask in odd.items():
@@ -87,7 +95,9 @@ def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Ar
                     firsts.setdefault(what, chunk.where(mask))
         if not (folder / "target").stat().st_size:
             raise UserError(f"{table.path}: no row of this split has a value in {encoding['target']['name']}")
-        notes = [f"{firsts[what]}: this row and {count - 1} more {what}" for what, count in counts.items()]
+        notes = [
+            f"{firsts[what]}: from here on, {count:,} of {rows.sum():,} rows {what}" for what, count in counts.items()
+        ]
         return {"shapes": shapes, "notes": notes}
 
     folder, found = cached([table.key, digest(np.packbits(rows).tobytes()), encoding], fill)
@@ -96,11 +106,29 @@ def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Ar
     return Arrays(**arrays), found["notes"]
 
 
-def _scaled(chunk: Chunk, column: dict[str, Any]) -> np.ndarray:
-    values = chunk.numbers(column["name"], column["decimal"])
-    if (words := np.isnan(values) & ~numbers.is_missing(chunk.text(column["name"]))).any():
-        raise UserError(not_a_number(chunk, column["name"], words))
-    return (values - column["mean"]) / column["scale"]
+def _scaled(chunk: Chunk, columns: list[dict[str, Any]]) -> np.ndarray:
+    names, marks, means, scales = ([column[key] for column in columns] for key in ("name", "decimal", "mean", "scale"))
+    values = chunk.numbers(*names, usual_marks=marks)
+    if (words := chunk.words(names, values)).any():
+        column = int(words.any(0).argmax())
+        raise UserError(not_a_number(chunk, names[column], words[:, column]))
+    return (values - means) / scales
+
+
+def _index_of_text(cells: Any, known: list[str]) -> np.ndarray:
+    index = _index(cells, known)
+    # compat: begin
+    if (index == UNSEEN).any():  # release 0.1 kept a JSON file's accents apart, and gave its dates a time
+
+        def as_written(text: Any) -> Any:
+            return pc.replace_substring_regex(
+                text, r"^(\d{4}-\d\d-\d\d)(?:[ T]00:00:00|[ T](\d\d:\d\d:\d\d))(?:\.0+)?$", r"\1\2"
+            )
+
+        spellings = as_written(pa.array([unicodedata.normalize("NFC", each) for each in known])).to_pylist()
+        index = np.where(index == UNSEEN, _index(as_written(cells), spellings), index)
+    # compat: end
+    return index
 
 
 def _index(cells: Any, known: list[Any]) -> np.ndarray:

@@ -1,10 +1,10 @@
-"""A table of any format as chunks of text cells, parsed once and kept on disk."""
+"""A table of any format as chunks of cells, each as text and as a number, parsed once and kept on disk."""
 
+import functools
 import itertools
 import json
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,152 +12,186 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.cache import cached
-from ..data.sources import find_data, fingerprint, load_rows, reading, require_columns
+from ..data.cache import cached, remark
+from ..data.grids import MAX_COLUMNS, fold
+from ..data.records import Record, Source, require_columns
 from ..utils import UserError
 from ..utils.console import progress_bar
 from . import numbers
-from .delimited import Delimited, fold
 
 CHUNK_CELLS = 400_000
 
 
-@dataclass
 class Chunk:
-    cells: Any  # an Arrow table of text
-    lines: np.ndarray
-    file: str
-    unit: str  # what `lines` counts
-    decimal_commas: list[str]  # the columns that have them
-    is_sure: bool  # of that
+    """Some rows of one file. The cells are one flat array, so that a wide table costs no more than a long one."""
 
-    @cached_property
-    def _names(self) -> dict[str, str]:
-        return {fold(each): each for each in self.cells.column_names}
+    def __init__(self, path: Path, part: dict[str, Any], rows: np.ndarray, blanks: Collection[str] = ()) -> None:
+        """`blanks` are columns that the table has, although these records may not."""
+        self.path, self.part, self.rows, self.file = path, part, rows, part["file"]
+        self.names: list[str] = list(dict.fromkeys([*part["names"], *blanks])) if blanks else part["names"]
 
-    def name_of(self, name: str) -> str:
-        if fold(name) not in self._names:
-            require_columns(self.file, self.cells.column_names, name)
-        return self._names[fold(name)]
+    def columns(self, names: Sequence[str]) -> list[int]:
+        places = _places(tuple(self.names))
+        for name in names:
+            if name not in places and fold(name) not in places:
+                require_columns(self.file, self.names, name)
+        return [places[name] if name in places else places[fold(name)] for name in names]
 
-    def text(self, name: str) -> Any:
-        return self.cells[self.name_of(name)].combine_chunks()
+    def text(self, *names: str) -> Any:
+        """Row after row."""
+        return self._take("text", names).fill_null("")
 
-    def decimal(self, name: str) -> str:
-        return "," if self.name_of(name) in self.decimal_commas else "."
+    def numbers(self, *names: str, usual_marks: Sequence[str] = ()) -> np.ndarray:
+        """Rows by columns. `usual_marks` decide where the file does not."""
+        marks = zip(self.marks(names), usual_marks or [None] * len(names), strict=True)
+        has_comma = [(mark or usual or self.part["likely_mark"]) == "," for mark, usual in marks]
+        point, comma = (self._take(each, names).to_numpy(zero_copy_only=False) for each in ("point", "comma"))
+        return np.where(has_comma, comma.reshape(-1, len(names)), point.reshape(-1, len(names)))
 
-    def numbers(self, name: str, usual_decimal: str | None = None) -> np.ndarray:
-        return numbers.parse(
-            self.text(name), self.decimal(name) if self.is_sure or not usual_decimal else usual_decimal
-        )
+    def for_output(self, names: Sequence[str], with_points: bool) -> list[list[str]]:
+        """The cells as they were, or `with_points` for decimal commas. Empty in a column that this file lacks."""
+        lacking = [name for name in names if fold(name) not in _places(tuple(self.names))]
+        whole = Chunk(self.path, self.part, self.rows, lacking)
+        values = whole.numbers(*names)
+        cells = np.array(whole.text(*names).to_pylist(), object).reshape(values.shape)
+        by_point = whole._take("point", names).to_numpy(zero_copy_only=False).reshape(values.shape)
+        has_comma = ~np.isnan(values) & (values != by_point) & with_points & ~whole.words(names, values).any(0)
+        cells[has_comma] = [cell.translate(str.maketrans(",", ".", ".")) for cell in cells[has_comma]]
+        return cells.tolist()
+
+    def words(self, names: Sequence[str], values: np.ndarray) -> np.ndarray:
+        """Which of these cells are neither numbers nor missing."""
+        return np.isnan(values) & ~numbers.is_missing(self.text(*names)).reshape(values.shape)
+
+    def marks(self, names: Sequence[str]) -> list[str | None]:
+        return [self.part["marks"].get(self.names[place], self.part["mark"]) for place in self.columns(names)]
 
     def where(self, rows: np.ndarray) -> str:
         """The place of the first row in a mask."""
-        return f"{self.file}, {self.unit} {self.lines[rows.argmax()]}"
+        return f"{self.file}, {self.part['unit']} {np.load(self.path.with_suffix('.npy'))[self.rows[rows.argmax()]]}"
 
-    def only(self, rows: np.ndarray) -> "Chunk":
-        return replace(self, cells=self.cells.filter(rows), lines=self.lines[rows])
+    def _take(self, field: str, names: Sequence[str]) -> Any:
+        columns, width = np.array(self.columns(names), int), len(self.part["names"])
+        places = pa.array(
+            (self.rows[:, None] * width + columns).ravel(), mask=np.tile(columns >= width, len(self.rows))
+        )
+        with pa.memory_map(str(self.path)) as file:
+            return pa.ipc.open_file(file).get_batch(0)[field].take(places)
+
+    # compat: begin
+    @property
+    def cells(self) -> Any:
+        return pa.table({name: self.text(name) for name in self.names})
+
+    # compat: end
+
+
+@functools.lru_cache(4)
+def _places(names: tuple[str, ...]) -> dict[str, int]:
+    return {spell(name): place for spell in (fold, str) for place, name in enumerate(names)}
 
 
 class Table:
-    def __init__(self, path: str | None, expected: Collection[str]) -> None:
-        kind, files = find_data(path)
-        self.path, self.expected = str(path), expected
-        self.files = files if kind in ("csv", "text") else None
-        self.key = [fingerprint(path), self.path, sorted(expected)]
-        with reading(path):
-            self.folder, found = cached(self.key, self._prepare)
-        self.parts, self.notes = found["parts"], found["notes"]
-        self.length = sum(part["rows"] for part in self.parts)
+    # compat: begin
+    notes: list[str] = []  # they are printed as they are found
+    # compat: end
+
+    def __init__(
+        self, path: str | None, expected: Collection[str], with_totals: bool = True, with_blanks: bool = False
+    ) -> None:
+        self.source = Source(path, expected, trims=True, with_totals=with_totals, with_blanks=with_blanks)
+        self.path, self.key = str(path), self.source.key
+        self.folder, self.files = cached(self.key, self._prepare)
+        self.length = sum(rows for file in self.files for _, rows in file["chunks"])
         if not self.length:
             raise UserError(f"{path} has no rows")
+        self.names = list({fold(name): name for file in self.files for name in file["all_names"]}.values())
 
     def chunks(self, rows: np.ndarray | None = None) -> Iterator[Chunk]:
-        """In order, with only the rows of the mask. One is mapped into memory at a time."""
-        from datasets import Dataset
+        """In order, with only the rows of the mask."""
+        start, paths = 0, (self.folder / str(index) for index in itertools.count())
+        for file in self.files:
+            for names, length in progress_bar(file["chunks"], f"preparing {file['file']}"):
+                part = file | {"names": names or file["all_names"]}
+                chosen = np.arange(length) if rows is None else np.flatnonzero(rows[start : start + length])
+                yield Chunk(next(paths), part, chosen, self.names if self.source.kind == "json" else ())
+                start += length
 
-        start = 0
-        for index, part in enumerate(progress_bar(self.parts, f"preparing {self.path}")):
-            cells = Dataset.from_file(str(self.folder / f"{index}.arrow")).data.table
-            lines = cells[""].to_numpy()
-            chunk = Chunk(cells.drop([""]), lines, part["file"], part["unit"], part["decimal_commas"], part["is_sure"])
-            yield chunk if rows is None else chunk.only(rows[start : start + part["rows"]])
-            start += part["rows"]
+    def _prepare(self, folder: Path) -> list[dict[str, Any]]:
+        files, paths = [], (folder / str(index) for index in itertools.count())
+        for file, records in itertools.groupby(
+            progress_bar(self.source, f"reading {self.path}"), lambda each: each.file
+        ):
+            marks, chunks, all_names = _Marks(), [], dict[str, None]()
+            for first in records:
+                block = [first, *itertools.islice(records, CHUNK_CELLS // (len(first.cells) + 1))]  # noqa: B031
+                names = _write(block, next(paths), marks)
+                all_names |= dict.fromkeys(names)
+                chunks.append((names if self.source.kind == "json" else None, len(block)))
+                likely = "," if self.source.separator == ";" else "."
+            about = {"file": file, "unit": first.unit, "all_names": list(all_names), "chunks": chunks}
+            files.append(about | marks.decide(likely))
+        return files
 
-    def _prepare(self, folder: Path) -> dict[str, Any]:
-        parts: list[dict[str, Any]] = []
-        notes: list[str] = []
-        for file in self.files or [None]:  # type: ignore[list-item]
-            source = Delimited(file, self.expected) if file else None
-            if source and source.titles:
-                notes.append(f"{file}: the header is on line {source.header_line}, and what is above it is left out")
-            marks, first = _Marks(), len(parts)
-            chunks = _delimited_chunks(source) if source else _other_chunks(self.path)
-            for lines, columns in progress_bar(chunks, f"reading {file or self.path}"):
-                table = pa.table({"": lines, **columns})  # no column's name is empty
-                with pa.ipc.new_stream(str(folder / f"{len(parts)}.arrow"), table.schema) as writer:
-                    writer.write_table(table)
-                parts.append({"file": str(file or self.path), "unit": "line" if file else "row", "rows": len(lines)})
-                marks.see(lines, columns)
-            commas, doubts = marks.decide(comma_is_likely=bool(source and source.separator == ";"))
-            notes += [f"{file or self.path}, {'line' if file else 'row'} {doubt}" for doubt in doubts]
-            for part in parts[first:]:
-                part |= {"decimal_commas": commas, "is_sure": any(marks.proven.values())}
-        return {"parts": parts, "notes": notes}
+
+def _write(records: list[Record], path: Path, marks: "_Marks") -> list[str]:
+    keys = list(dict.fromkeys(itertools.chain.from_iterable(record.cells for record in records)))
+    if len(keys) > MAX_COLUMNS or len(keys) * len(records) > 50 * CHUNK_CELLS:
+        raise UserError(f"{records[0].where}: these records have {len(keys):,} different columns, which is too many")
+    cells = list(itertools.chain.from_iterable(map(record.cells.get, keys) for record in records))
+    is_text = np.fromiter((type(cell) is str for cell in cells), bool, len(cells))
+    text = pa.array(cells if is_text.all() else list(map(_as_text, cells)), pa.large_string())
+    text = pc.utf8_trim_whitespace(text if pc.all(pc.string_is_ascii(text)).as_py() else _composed(text))
+    point, comma = numbers.parse(text)
+    comma = np.where(is_text, comma, point)  # a number that came with its type is not read again
+    names = [key.strip() or f"column {number}" for number, key in enumerate(keys, 1)]
+    marks.see(records, names, text, point.reshape(len(records), -1), comma.reshape(len(records), -1))
+    table = pa.table({"text": text, "point": point, "comma": comma})
+    with pa.ipc.new_file(str(path), table.schema) as writer:
+        writer.write_table(table)
+    np.save(path.with_suffix(".npy"), [record.number for record in records])
+    return names
+
+
+def _composed(text: Any) -> Any:
+    return pa.array([unicodedata.normalize("NFC", cell) for cell in text.to_pylist()], text.type)
+
+
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, float):
+        return repr(cell).removesuffix(".0")
+    return "" if cell is None else json.dumps(cell, default=str) if isinstance(cell, bool | list | dict) else str(cell)
 
 
 class _Marks:
-    """Which decimal mark each column of a file has: by its own cells, or else by the other columns'."""
+    """Which decimal mark each column of a file has: by its own cells, or else by the file's other columns."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []
-        self.proven: dict[str, set[str]] = {".": set(), ",": set()}
-        self.doubtful: dict[str, str] = {}
+        self.counts: dict[str, np.ndarray] = {}  # of cells that are numbers only with a point, only a comma, neither
+        self.doubts: dict[str, str] = {}
 
-    def see(self, lines: Any, columns: dict[str, Any]) -> None:
-        self.names = list(columns)
-        for name, cells in columns.items():
-            for mark, names in self.proven.items():
-                if name not in names and numbers.proves(cells, mark):
-                    names.add(name)
-            if name not in self.doubtful and (rows := numbers.matches(cells, r"^-?[1-9]\d?\d?[.,]\d\d\d$")).any():
-                self.doubtful[name] = f"{lines[rows.argmax()]}: {cells[int(rows.argmax())]} in {name}"
+    def see(self, records: list[Record], names: list[str], text: Any, point: np.ndarray, comma: np.ndarray) -> None:
+        has_point, has_comma = ~np.isnan(point), ~np.isnan(comma)
+        is_word = ~has_point & ~has_comma & ~numbers.is_missing(text).reshape(point.shape)
+        found = np.stack([has_point & ~has_comma, has_comma & ~has_point, is_word]).sum(1).T
+        for name, counts in zip(names, found, strict=True):
+            self.counts[name] = self.counts.get(name, 0) + counts
+        is_doubtful = has_point & has_comma & (point != comma)
+        for column in np.flatnonzero(is_doubtful.any(0)):
+            if names[column] not in self.doubts:
+                row = int(is_doubtful[:, column].argmax())
+                self.doubts[names[column]] = (
+                    f"{records[row].where}: {text[row * len(names) + column]} in {names[column]}"
+                )
 
-    def decide(self, comma_is_likely: bool) -> tuple[list[str], list[str]]:
-        points, commas = self.proven["."], self.proven[","]
-        if points or commas:
-            return [name for name in self.names if name in commas or (commas and name not in points)], []
-        meaning = f"a decimal {'comma' if comma_is_likely else 'point'}, unless training had the other"
-        doubts = [f"{place} is ambiguous, and is read with {meaning}" for place in self.doubtful.values()]
-        return self.names if comma_is_likely else [], doubts
-
-
-def _delimited_chunks(source: Delimited) -> Iterator[tuple[Any, dict[str, Any]]]:
-    rows = source.rows()
-    while chunk := list(itertools.islice(rows, max(1000, CHUNK_CELLS // len(source.names)))):
-        lines, records = zip(*chunk, strict=True)
-        columns = zip(source.names, zip(*records, strict=True), strict=True)
-        yield lines, {name: pa.array(cells, pa.string()) for name, cells in columns}
-
-
-def _other_chunks(path: str) -> Iterator[tuple[Any, dict[str, Any]]]:
-    rows, start = load_rows(path), 1
-    for table in rows.with_format("arrow").iter(max(1000, CHUNK_CELLS // len(rows.column_names))):
-        columns = {
-            name.strip() or f"column {number}": _as_text(table[name].combine_chunks(), rows.features[name])
-            for number, name in enumerate(table.column_names, 1)
+    def decide(self, likely: str) -> dict[str, Any]:
+        own = {
+            name: ".,"[int(commas > points)] for name, (points, commas, _) in self.counts.items() if points or commas
         }
-        yield np.arange(start, start + len(table)), columns
-        start += len(table)
-
-
-def _as_text(cells: Any, feature: Any) -> Any:
-    if names := getattr(feature, "names", None):  # a ClassLabel, in which -1 is no label
-        cells = pc.take(pa.array(names), pc.if_else(pc.less(cells, 0), None, cells))
-    elif pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
-        cells = pa.array([json.dumps(cell, default=str) for cell in cells.to_pylist()])
-    elif isinstance(cells, pa.ExtensionArray):  # JSON of mixed types, such as numbers and "n/a"
-        cells = pa.array(
-            [None if (text := json.loads(cell or "null")) is None else str(text) for cell in cells.to_pylist()]
-        )
-    return pc.utf8_trim_whitespace(pc.cast(cells, pa.string())).fill_null("")
+        # One odd cell, or a column of text, says nothing of the other columns.
+        shown = {own[name] for name, (points, commas, words) in self.counts.items() if max(points, commas) > 1 > words}
+        mark = shown.pop() if len(shown) == 1 else None
+        for name in [name for name in self.doubts if name not in own and not mark][:3]:
+            meaning = f"a decimal {'comma' if likely == ',' else 'point'}, unless training had the other"
+            remark(f"{self.doubts[name]} is ambiguous, and is read with {meaning}")
+        return {"marks": own, "mark": mark, "likely_mark": likely}

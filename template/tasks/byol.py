@@ -65,7 +65,7 @@ class ByolTask(Task):
         return online
 
     def dataset(self, split: str) -> Views:
-        pixels, _, rows = images.load_split(self.config, split, self.assets)
+        pixels, _, rows = images.load_split(self.config, split, self.assets, needs_labels=False)
         return Views(pixels, rows)
 
     def forward(self, batch: list[Tensor]) -> dict[str, Mean]:

@@ -1,6 +1,7 @@
 """Image classification, from one folder for each class."""
 
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..data import images
 from ..data.spreadsheets import write_rows
 from ..task import Mean, Task
 from ..utils import LerpTensor, UserError
-from ..utils.console import say
+from ..utils.console import note, say_table
 
 
 class Augmented:
@@ -35,6 +36,9 @@ class Augmented:
             self.classes[self.rows[index]]
         )
 
+    def identities(self) -> Iterator[bytes]:
+        return (self.pixels[row].tobytes() for row in self.rows)
+
 
 class ImageTask(Task):
     class Config(Section):
@@ -49,7 +53,10 @@ class ImageTask(Task):
         assets = images.survey(self.config, self.settings.size)
         if len(assets["classes"]) < 2:
             raise UserError(f"{self.config.data.path} needs one folder for each class, but has {assets['classes']}")
-        say(f"{len(assets['classes'])} classes, as {assets['channels']} x {assets['size']} x {assets['size']} pixels")
+        classes, shape = assets["classes"], "{channels} x {size} x {size} pixels".format(**assets)
+        say_table(
+            {"pictures": shape, "classes": ", ".join(classes[:10]) + f", of {len(classes):,}" * (len(classes) > 10)}
+        )
         return assets
 
     def build_model(self, **arguments: Any) -> Any:
@@ -58,8 +65,8 @@ class ImageTask(Task):
 
     def dataset(self, split: str) -> Augmented:
         pixels, classes, rows = images.load_split(self.config, split, self.assets)
-        if unseen := (classes < 0).sum():
-            say(f"note: {unseen} images count as wrong, since training never saw their label")
+        if unseen := (classes[rows] < 0).sum():
+            note(f"{unseen} images count as wrong, since training never saw their label")
         training = split == "train"
         return Augmented(pixels, classes, rows, self.settings.shift * training, self.settings.flip and training)
 

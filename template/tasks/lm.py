@@ -10,8 +10,8 @@ from pydantic import Field
 
 from ..config import Section
 from ..data import text
-from ..data.cache import cached
-from ..data.sources import find_data, fingerprint, load_rows, require_columns
+from ..data.cache import cached, remark
+from ..data.records import Source
 from ..data.splits import split_source
 from ..data.spreadsheets import write_rows
 from ..data.stream import Rows, Stream
@@ -20,6 +20,8 @@ from ..task import Mean, Task
 from ..training.muon import Muon
 from ..training.sharding import blocks
 from ..utils import LerpFloat
+
+MOST_HELD_OUT = 250_000  # tokens; evaluating a share of a large text would take longer than training
 
 
 class LanguageModelTask(Task):
@@ -41,12 +43,16 @@ class LanguageModelTask(Task):
         return self.config.data.path or text.python_manual()
 
     def prepare(self) -> dict[str, Any]:
+        return self._vocabulary() | {"most_held_out": MOST_HELD_OUT}
+
+    def _vocabulary(self) -> dict[str, Any]:
         if self.settings.tokenizer:
             return text.hub_tokenizer(self.settings.tokenizer)
         if self.config.data.streaming:
             return text.characters_in([self._join(self.stream.head)])
         column = self.settings.column
-        return cached([fingerprint(self.path), column], lambda _: text.characters_in(text.pieces(self.path, column)))[1]
+        key = Source(self.path, [column]).key
+        return cached(key, lambda _: text.characters_in(text.pieces(self.path, column)))[1]
 
     def build_model(self, **arguments: Any) -> Any:
         self.tokenizer, self.length = text.Tokenizer(self.assets), self.settings.context
@@ -56,7 +62,9 @@ class LanguageModelTask(Task):
     @cached_property
     def stream(self) -> Stream:
         config = self.config.model_copy(update={"data": self.config.data.model_copy(update={"path": self.path})})
-        return Stream(config, lambda rows: self._windows(self.tokenizer.encode(self._join(rows)), "train"))
+        return Stream(
+            config, lambda rows: self._windows(self.tokenizer.encode(self._join(rows)), "train"), [self.settings.column]
+        )
 
     def dataset(self, split: str) -> Any:
         """Without data.val_path, the end of the text is held out; of a stream, its start."""
@@ -70,16 +78,13 @@ class LanguageModelTask(Task):
             return self._windows(self.tokenizer.encode(self._join(self.stream.validation_rows())), split)
         tokens = text.load_tokens(self.path, self.settings.column, self.tokenizer)
         cut = len(tokens) if data.val_path else int(len(tokens) * (1 - data.val_fraction))
+        if len(tokens) - cut > (most := self.assets.get("most_held_out", len(tokens))):
+            remark(f"only the last {most:,} tokens are held out. To evaluate on more, use data.val_path")
+            cut = len(tokens) - most
         return self._windows(tokens[:cut] if split == "train" else tokens[cut:], split)
 
-    @cached_property
-    def _rows_are_lines(self) -> bool:
-        return find_data(self.path)[0] == "text"
-
-    def _join(self, rows: Rows) -> str:
-        for row in rows[:1]:
-            require_columns(self.path, row, self.settings.column)
-        return text.join((row[self.settings.column] for row in rows), self._rows_are_lines)
+    def _join(self, records: Rows) -> str:
+        return text.join((each.text(self.settings.column) for each in records), self.stream.source.kind == "text")
 
     def _windows(self, tokens: Any, split: str) -> text.Windows:
         stride = self.settings.stride if split == "train" else None
@@ -115,7 +120,5 @@ class LanguageModelTask(Task):
 
     def predict(self, source: str, output: Path) -> None:
         """Continues each line."""
-        rows = load_rows(source)
-        require_columns(source, rows.column_names, self.settings.column)
-        prompts = [str(prompt).rstrip("\n") for prompt in rows[self.settings.column]]
+        prompts = [record.text(self.settings.column).rstrip("\n") for record in Source(source, [self.settings.column])]
         write_rows(output, [("prompt", "prediction"), *((prompt, self.sample(prompt)) for prompt in prompts)])

@@ -1,5 +1,6 @@
 """Classification or regression on the rows of a table."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -11,16 +12,19 @@ from pydantic import Field
 
 from ..config import Section
 from ..data.arrays import Arrays
-from ..data.cache import cached
+from ..data.cache import cached, remark
 from ..data.splits import split_mask, split_source
 from ..data.spreadsheets import write_rows
 from ..optimizer import build_optimizer
 from ..tables import encoding
 from ..tables.columns import fit
+from ..tables.noise import unexplained_share
 from ..tables.reading import Table
 from ..task import Mean, Task
 from ..utils import UserError
-from ..utils.console import say
+from ..utils.console import say_table
+
+FEW_ROWS = 300
 
 
 class TableTask(Task):
@@ -34,19 +38,22 @@ class TableTask(Task):
         )
 
     prepared_from = ("data.target", "task.kind", "task.ignore", "task.categorical", "task.max_categories")
+    eval_defaults = {"batch_size": 2048, "max_examples": 10_000}
 
     def prepare(self) -> dict[str, Any]:
         data = self.config.data
-        table = Table(data.path, [data.target])
+        table = Table(data.path, [data.target], with_totals=False)
         key = [table.key, self.config.seed, data.val_fraction, bool(data.val_path), self.config.task]
         rows = split_mask(self.config, "train", table.length)
         fitted = cached(key, lambda _: fit(table.chunks(rows), data.target, self.settings))[1]
-        target = fitted["target"]
-        kind = f"classification into {len(target['classes'])} classes" if "classes" in target else "regression"
-        columns = f"{len(fitted['numeric'])} numeric and {len(fitted['categorical'])} categorical columns"
-        say(f"{data.path}: {table.length:,} rows; {target['name']} from {columns}, as {kind}")
-        _say_notes(table.notes + fitted.pop("notes"))
-        return fitted | {"rows": int(rows.sum())}
+        _describe(table, fitted)
+        count, noise = int(rows.sum()), 1.0
+        if count < FEW_ROWS:  # the full decay would keep even a plain rule from being learnt
+            arrays, _ = encoding.encode(table, rows, fitted)
+            batch = arrays[np.arange(len(arrays))]
+            share = unexplained_share(encoding.to_matrix(batch, encoding.one_hot_width(fitted)), batch["target"])
+            noise = round(min(1, max(2 * share, count / FEW_ROWS)), 3)
+        return fitted | {"rows": count, "noise": noise, "with_totals": False}
 
     def build_model(self, **arguments: Any) -> Any:
         self.classes, self.width = self.assets["target"].get("classes"), encoding.one_hot_width(self.assets)
@@ -54,14 +61,15 @@ class TableTask(Task):
         return super().build_model(in_features=encoding.in_features(self.assets), out_features=self.outputs)
 
     def dataset(self, split: str) -> Arrays:
-        table = Table(path := split_source(self.config, split), [self.config.data.target])
+        table = Table(split_source(self.config, split), [self.config.data.target], self.assets.get("with_totals", True))
         arrays, notes = encoding.encode(table, split_mask(self.config, split, table.length), self.assets)
-        _say_notes(notes if path == self.config.data.path else table.notes + notes)
+        for note in notes:
+            remark(note)
         return arrays
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        """A small table needs a strong decay not to be learnt by heart, and a large one needs next to none."""
-        decay = {"weight_decay": self.settings.prior / self.assets["rows"]}
+        """A small, noisy table needs a strong decay not to be learnt by heart, and a large one needs next to none."""
+        decay = {"weight_decay": self.settings.prior * self.assets.get("noise", 1) / self.assets["rows"]}
         is_adamw = self.config.optim["_target_"].endswith("AdamW")
         return [
             build_optimizer(
@@ -86,23 +94,20 @@ class TableTask(Task):
         return output
 
     def predict(self, source: str, output: Path) -> None:
-        table = Table(source, encoding.input_names(self.assets))
-        _say_notes(table.notes)
-        write_rows(output, self._predicted_rows(table))
+        table = Table(source, encoding.input_names(self.assets), with_totals=False, with_blanks=True)
+        if "prediction" in table.names:
+            raise UserError(f"{source} has a column named prediction already")
+        write_rows(output, itertools.chain([[*table.names, "prediction"]], self._predicted_rows(table)))
 
     def _predicted_rows(self, table: Table) -> Iterator[Any]:
-        names: list[str] = []
         for chunk in table.chunks():
-            if not names:
-                if "prediction" in (names := chunk.cells.column_names):
-                    raise UserError(f"{chunk.file} has a column named prediction already")
-                yield [*names, "prediction"]
             inputs = Arrays(**encoding.encode_inputs(chunk, self.assets))
-            if (unseen := (inputs.arrays.get("categories", np.zeros((1, 1))) == encoding.UNSEEN).any(1)).any():
-                _say_notes([f"{chunk.where(unseen)}: this row and {unseen.sum() - 1} more have an unknown category"])
+            if (unseen := encoding.has_unseen(inputs.arrays)).any():
+                remark(f"{chunk.where(unseen)}: from here on, {unseen.sum():,} rows have an unknown category")
             batches = [inputs[rows] for rows in torch.arange(len(inputs)).split(self.config.train.batch_size)]
             predictions = [each for batch in batches for each in self._predictions(batch)]
-            yield from zip(*(chunk.text(name).to_pylist() for name in names), predictions, strict=True)
+            for cells, prediction in zip(chunk.for_output(table.names, not self.classes), predictions, strict=True):
+                yield [*cells, prediction]
 
     def _predictions(self, batch: dict[str, torch.Tensor]) -> list[Any]:
         output = self._outputs({name: each.to(self.device) for name, each in batch.items()}).cpu()
@@ -111,6 +116,13 @@ class TableTask(Task):
         return (output.squeeze(1).double() * self.assets["target"]["scale"] + self.assets["target"]["mean"]).tolist()
 
 
-def _say_notes(notes: list[str]) -> None:
-    for note in notes:
-        say(f"note: {note}")
+def _describe(table: Table, fitted: dict[str, Any]) -> None:
+    target = fitted["target"]
+    kind = f"classification into {len(target['classes']):,} classes" if "classes" in target else "regression"
+    rows = {"table": f"{table.path}: {table.length:,} rows", "target": f"{target['name']}, as {kind}"}
+    for name in ("numeric", "categorical"):
+        if columns := [column["name"] for column in fitted[name]]:
+            rows[name] = ", ".join(columns[:8]) + f" and {len(columns) - 8:,} more" * (len(columns) > 8)
+    say_table(rows)
+    for note in fitted.pop("notes"):
+        remark(note)

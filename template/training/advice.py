@@ -1,5 +1,9 @@
-"""What a model or an optimizer will do that its author may not expect."""
+"""What a model, an optimizer or data will do that its author may not expect."""
 
+import itertools
+from typing import Any
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -43,3 +47,17 @@ def check_decay_all(optimizer: OptimizerGroup) -> None:
     for each in optimizer.optimizers:
         if each.defaults.get("weight_decay") and not all(group["weight_decay"] for group in each.param_groups):
             warn("train.decay_all does not reach the task's own optimizers: pass it to build_optimizer")
+
+
+def warn_of_shared_examples(datasets: dict[str, Any]) -> None:
+    """For datasets with `identities`, which gives each example as bytes. It looks at the first million of each."""
+    found = {
+        split: np.fromiter(map(hash, itertools.islice(each.identities(), 1_000_000)), np.int64)
+        for split, each in datasets.items()
+        if callable(getattr(each, "identities", None))
+    }
+    trained = found.pop("train", [])
+    has_few_kinds = len(np.unique(trained)) < len(trained) / 4  # then examples are alike by nature
+    for split, own in found.items():
+        if (count := np.isin(own, trained).sum()) and not has_few_kinds:
+            warn(f"{count:,} of the {len(own):,} {split} examples are also in the training data, which flatters scores")

@@ -6,6 +6,7 @@ from .devices import default_dtype, init_distributed
 from .errors import RunError, UserError
 from .failures import run_script
 from .files import strict_json
+from .frozen import freeze_pretrained
 from .gathering import gather
 from .gradients import AutoGradClipper, GradClipper, get_grad_norm
 from .instantiation import instantiate
@@ -36,6 +37,7 @@ __all__ = [
     "create_run_dir",
     "default_dtype",
     "exclude_from_timer",
+    "freeze_pretrained",
     "gather",
     "get_grad_norm",
     "get_param_count",

@@ -29,7 +29,7 @@ def note(text: str) -> None:
 
 
 def say_table(rows: dict[str, str]) -> None:
-    say("\n".join(f"{name:<11} {text}" for name, text in rows.items()))
+    say("\n".join(f"{name:<11} {text}" for name, text in rows.items() if text))
 
 
 def progress_bar(items: Iterable[T], what: str) -> Iterable[T]:

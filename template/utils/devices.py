@@ -22,6 +22,14 @@ def default_dtype() -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def dtype_named(name: str, key: str) -> torch.dtype:
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+    dtypes |= {str(each).removeprefix("torch."): each for each in dtypes.values()}
+    if name not in dtypes:
+        raise UserError(f"{key} should be one of {', '.join(dtypes)}, but is {name}")
+    return dtypes[name]
+
+
 def cpu_was_asked_for() -> bool:
     return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
 

@@ -1,13 +1,19 @@
 """Files that are whole or absent, and text in the encodings that people use."""
 
-import codecs
+import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import chardet
+
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODING_SAMPLE = 1 << 25  # bytes
 
 
 def sync(path: Path) -> None:
@@ -20,16 +26,23 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, must_be_new: bool = False) -> Iterator[Path]:
     """Yields a temporary name to write to, which becomes `path` only when it is complete."""
     partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
         yield partial
         sync(partial)
+        if must_be_new:
+            path.touch(exist_ok=False)
         partial.replace(path)
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -48,22 +61,8 @@ def strict_json(value: Any, **options: Any) -> str:
     return json.dumps(finite(value), **options)
 
 
-def detect_encoding(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark; Windows-1252 for what is none of them."""
-    with path.open("rb") as file:
-        chunk = file.read(4096)
-        if chunk.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if chunk.count(0) > len(chunk) / 4:
-            return "utf-16-le" if chunk[1::2].count(0) > chunk[::2].count(0) else "utf-16-be"
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            while chunk:
-                decoder.decode(chunk)
-                chunk = file.read(1 << 20)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
+def encoding_of(sample: bytes) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, by the first `ENCODING_SAMPLE` bytes of a file."""
+    sample = re.sub(rb"\A[A-Za-z]{2,}", b"", sample)  # or a header such as BMI would pass for a picture's signature
+    found = chardet.detect(sample, max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS, compat_names=False)
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from .frozen import frozen_tensors
 from .shards import loaded, local_part, shard_like
 from .weights import keeping, list_tensors, named_tensors, plain_name, saved_tensors, unwrap
 
@@ -141,10 +142,10 @@ class WeightEMA(_Decaying):
 
     def _pairs(self, begin_new: bool = False) -> dict[str, tuple[Tensor, Tensor]]:
         """The model as it is now. A weight that is new begins its average in its first update."""
-        pairs = {}
+        pairs, frozen = {}, frozen_tensors(self.model)
         for name, tensor in named_tensors(self.model).items():
             is_known = name in self._averages and self._averages[name].shape == tensor.shape
-            if not is_known and begin_new and _is_averaged(name, tensor):
+            if not is_known and begin_new and _is_averaged(name, tensor) and name not in frozen:
                 self._averages[name], is_known = _at_least_float32(tensor.detach().clone()), True
             if is_known:
                 pairs[name] = self._averages[name], tensor

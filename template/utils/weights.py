@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .errors import UserError
+from .frozen import frozen_tensors
 from .packing import pack, unpack
 from .processes import is_main_process
 from .shards import Stored, is_sharded, loaded, local_part, shard_like
@@ -30,7 +31,9 @@ def plain_name(name: str) -> str:
 
 
 def plain_state(model: nn.Module) -> dict[str, Any]:
-    return {plain_name(key): value for key, value in unwrap(model).state_dict().items()}
+    """Without what `freeze_pretrained` has declared."""
+    frozen = frozen_tensors(model := unwrap(model))
+    return {plain_name(key): value for key, value in model.state_dict().items() if key not in frozen}
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -39,10 +42,11 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def saved_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-    """Without the buffers that are not persistent, such as caches."""
+    """Without the buffers that are not persistent, such as caches, and without frozen pretrained weights."""
     passing = {
         id(module._buffers.get(name)) for module in model.modules() for name in module._non_persistent_buffers_set
     }
+    passing |= set(map(id, frozen_tensors(model).values()))
     return [(name, each) for name, each in named_tensors(model).items() if id(each) not in passing]
 
 
@@ -57,7 +61,9 @@ def list_tensors(model: nn.Module, *kinds: Literal["_parameters", "_buffers"]) -
 
 def save_model(model: nn.Module, path: str | Path) -> None:
     """The main process writes, and for a sharded model all must call this. A tied weight is under each name."""
-    packed, tensors = pack(plain_state(model))
+    if not (state := plain_state(model)):  # it is all frozen, and whoever asks for it wants those weights
+        state = {plain_name(key): value for key, value in unwrap(model).state_dict().items()}
+    packed, tensors = pack(state)
     others = {key: value for key, value in packed.items() if value != {"$tensor": key}}  # extra state, sparse tensors
     path = Path(path).expanduser()
     if is_main_process():
@@ -112,6 +118,7 @@ def load_weights(model: nn.Module, weights: dict[str, Any], strict: bool = True)
             fitting[key] = shard_like(value, now)
     missing, unexpected = model.load_state_dict(fitting, strict=False)
     filled = taken | {id(tensors[key]) for key in fitting if key in tensors}  # one name of a tied weight is enough
+    filled |= set(map(id, frozen_tensors(model).values()))
     wrong = list(dict.fromkeys([*wrong, *unexpected, *(key for key in missing if id(tensors.get(key)) not in filled)]))
     if wrong and strict:
         raise UserError(f"the weights do not fit this model: {len(wrong)} differ, such as {', '.join(wrong[:3])}")
@@ -141,7 +148,9 @@ def put_back(model: nn.Module, values: dict[str, Tensor]) -> None:
 @contextmanager
 def keeping(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
     """Gives these tensors of the model their exact bits back after the block. The copy waits in host memory."""
-    copies = {name: local_part(each.detach()).to("cpu", copy=True) for name, each in tensors if not is_lazy(each)}
+    frozen = frozen_tensors(model)
+    changing = [(name, each) for name, each in tensors if not is_lazy(each) and name not in frozen]
+    copies = {name: local_part(each.detach()).to("cpu", copy=True) for name, each in changing}
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from .errors import UserError
-from .files import detect_encoding
+from .files import encoding_of
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 200_000, 20, 20_000
 WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -21,7 +21,7 @@ def load_config_from_yaml(path: str | Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > MAX_BYTES or not file.is_file():
             raise UserError(f"{path}: a config is a file of at most {MAX_BYTES:,} bytes")
-        config = parse_yaml(file.read_text(encoding=detect_encoding(file)), str(path))
+        config = parse_yaml(file.read_text(encoding_of(file.read_bytes())), str(path))
     except (OSError, UnicodeError) as error:
         raise UserError(f"{path}: {getattr(error, 'strerror', error)}") from None
     if not isinstance(config, dict | None):

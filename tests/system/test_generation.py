@@ -67,7 +67,9 @@ def test_every_way_in_gives_the_same_files(repository, tmp_path):
     from_wheel = contents(generate(None, tmp_path / "wheel", **installed))
     assert from_wheel.pop("deep_sea/tasks/mine.py") and from_wheel == files  # a wheel has what it was built from
     assert "private" not in files.values() and "deep_sea/task.py" in files
-    assert not re.search("cookiecutter|accelerate.template|generator: (begin|end)|template[./]", "".join(files.values()))
+    assert not re.search(
+        "cookiecutter|accelerate.template|generator: (begin|end)|template[./]", "".join(files.values())
+    )
     assert "${{ github.ref }}" in files[".github/workflows/test.yml"]
     assert files["slurm/train.sbatch"] == (ROOT / "slurm/train.sbatch").read_text()
 

@@ -12,11 +12,13 @@ from ..launching import summary, train
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("rows", [None, 40])
 @pytest.mark.parametrize("name", ["breast_cancer", "wine", "diabetes"])
-def test_the_default_config_is_level_with_scikit_learn(name, tmp_path):
+def test_the_default_config_is_level_with_scikit_learn(name, rows, tmp_path):
     table, is_regression = getattr(datasets, f"load_{name}")(as_frame=True), name == "diabetes"
-    table.frame.to_csv(tmp_path / "table.csv", index=False)
-    x, y, scores = table.data.values, table.target.values, []
+    frame = table.frame.sample(rows, random_state=0) if rows else table.frame
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    x, y, scores = frame.drop(columns="target").values, frame.target.values, []
     peers = [linear_model.LogisticRegression(), neural_network.MLPClassifier(max_iter=1000, random_state=0)]
     if is_regression:
         peers = [linear_model.LinearRegression(), neural_network.MLPRegressor(max_iter=2000, random_state=0)]
@@ -30,5 +32,7 @@ def test_the_default_config_is_level_with_scikit_learn(name, tmp_path):
         theirs = [np.mean(error**2 if is_regression else error == 0) for error in errors]
         scores.append([summary(run)["metrics"]["val/mse" if is_regression else "val/accuracy"], *theirs])
     ours, *theirs = np.mean(scores, 0)
-    print(name, ours, *theirs)
-    assert ours < min(theirs) * 1.05 if is_regression else ours > max(theirs) - 0.02
+    print(name, rows, ours, *theirs)
+    assert (
+        ours < min(theirs) * 1.05 if is_regression else ours > max(theirs) - (1 / 24 if rows else 0.02) - 1e-9
+    )  # of 24, one row

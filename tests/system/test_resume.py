@@ -28,7 +28,7 @@ KILLS = int(os.environ.get("KILLS", 3))  # for each layout
 def test_sigkill_at_any_instant(processes, fsdp, tmp_path):
     settings = [*NOISY, f"train.steps={15 * KILLS}", "checkpoint.every=2", "log.every=3", f"distributed.fsdp={fsdp}"]
     settings += ["task.step_seconds=0.01", "model.batch_norm=true"]
-    train(tmp_path / "unbroken", *settings, processes=processes).ok()
+    start(tmp_path / "unbroken", *settings, processes=processes).wait(80 * KILLS).ok()
     run, generator, landed = tmp_path / "killed", random.Random(processes), []
     for moment in itertools.islice(itertools.cycle(["anywhere", ".partial-step-*", ".partial-[0-9]*"]), KILLS):
         launches, leftovers = run / "launches.jsonl", set(run.glob("checkpoints/.partial-*"))
@@ -47,7 +47,7 @@ def test_sigkill_at_any_instant(processes, fsdp, tmp_path):
         landed.append(bool(set(run.glob("checkpoints/.partial-*")) - leftovers))
         assert all(map(is_intact, run.glob("*/step-*")))
     print(f"{len(landed)} kills, {sum(landed)} of them inside a write or a clean-up")
-    train(run, *settings, processes=processes).ok()
+    start(run, *settings, processes=processes).wait(80 * KILLS).ok()
     assert outcome(run) == outcome(tmp_path / "unbroken")
     assert not list(run.rglob(".partial-*"))
 
@@ -66,6 +66,11 @@ def test_a_damaged_checkpoint_and_a_torn_line_are_survived(damage, run, tmp_path
         (run / "checkpoints" / "step-10" / "SHA256SUMS").write_bytes(b"\xff")
     with (run / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 21, "train/lo')
+    if damage == "all":
+        before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+        train(run, *settings).refused("every checkpoint", "damaged")
+        assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+        return
     assert "step-20 is damaged" in train(run, *settings).ok().err
     assert outcome(run) == outcome(tmp_path / "unbroken")
 

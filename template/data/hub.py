@@ -1,0 +1,46 @@
+"""What the datasets library opens for us: Hub names, Parquet files, and folders from `save_to_disk`."""
+
+import glob
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..utils import is_main_process
+from .cache import cache_root, digest
+from .files import HUB_NAME, find_data, reading, remembered
+
+
+@remembered
+def open_dataset(path: str, streaming: bool) -> Any:
+    """A memory-mapped `Dataset`, or with `streaming` an `IterableDataset`."""
+    import datasets
+
+    if not (is_main_process() and sys.stdout.isatty()):
+        datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs the errors that it then raises
+    kind, files = find_data(path)
+    with reading(f"{path} (there is no such file, so it was taken for a Hub name)" if kind == "hub" else path):
+        if kind == "parquet":
+            names = [glob.escape(str(file.resolve())) for file in files]
+            return datasets.Dataset.from_parquet(names, cache_dir=str(cache_root() / "parquet"), streaming=streaming)
+        if hub := kind == "hub" and HUB_NAME.fullmatch(path):
+            return _from_hub(hub["name"], hub["subset"], hub["split"] or "train", hub["revision"], streaming)
+        rows = datasets.load_from_disk(Path(path).expanduser())
+        rows = rows["train"] if isinstance(rows, datasets.DatasetDict) else rows
+        return rows.to_iterable_dataset(num_shards=min(len(rows), 64)) if streaming else rows
+
+
+def _from_hub(name: str, subset: str | None, split: str, revision: str | None, streaming: bool) -> Any:
+    import datasets
+
+    if streaming:
+        return datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
+    # `load_dataset` would fetch every split. With some left out, the result needs a folder of its own.
+    wanted = sorted(re.findall(r"(?:^|\+)(\w+)", split))
+    folder = cache_root() / "hub" / digest([wanted, revision])
+    builder = datasets.load_dataset_builder(name, subset, revision=revision, cache_dir=str(folder))
+    if (files := builder.config.data_files) and files.keys() >= set(wanted):
+        builder.config.data_files, builder.info.splits = type(files)({each: files[each] for each in wanted}), None
+    builder.download_and_prepare()
+    return builder.as_dataset(split)

@@ -1,0 +1,78 @@
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from template.config import load_config
+from template.data import images
+
+GREY = {"size": 2, "channels": 1, "classes": [], "ground": "white"}
+
+
+def folder_of(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 4), "gray").save(root / name, "JPEG" if name.endswith("jfif") else None)
+    return str(root)
+
+
+def classes_of(path, *settings):
+    return images.survey(load_config(["configs/image.yaml"], [f"data.path={path}", *settings]), None)["classes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [
+        ("clear.png", np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]] * 2, np.uint8)),
+        ("grey-and-clear.png", np.array([[[0, 255], [0, 0]]] * 2, np.uint8)),
+        ("deep.png", np.array([[0, 65535]] * 2, np.uint16)),
+        ("whole.tif", np.array([[0, 255]] * 2, np.int32)),
+        ("float.tif", np.array([[0, 1]] * 2, np.float32)),
+    ],
+)
+def test_a_picture_is_read_as_a_viewer_shows_it(name, pixels, tmp_path):
+    Image.fromarray(pixels).save(tmp_path / name)
+    assert images.load_images(str(tmp_path), "label", GREY)[0].tolist() == [[[[0, 255], [0, 255]]]]
+
+
+def test_what_is_read_and_what_is_skipped_is_counted(tmp_path, capsys):
+    (tmp_path / "film.mp4").touch()
+    assert len(images.load_images(folder_of(tmp_path, "a/1.jfif", "a/2.avif", "b/3.PNG"), "label", GREY)[0]) == 3
+    assert "3 files are read, and 1 skipped, such as film.mp4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["cat/2023/a.png", "dog/2024/a.png"],
+        ["cat/2023/a.png", "cat/2024/a.png", "dog/2023/a.png", "dog/b.png"],
+        ["2023/cat/a.png", "2024/dog/a.png"],
+        ["all/cat/tabby/a.png", "all/cat/manx/a.png", "all/dog/pug/a.png"],
+        ["north/cat/a.png", "north/dog/a.png", "south/cat/a.png"],
+        ["train/cat/a.png", "test/dog/a.png"],
+    ],
+)
+def test_the_classes_are_the_folders_that_a_person_would_name(names, tmp_path, capsys):
+    assert classes_of(folder_of(tmp_path, *names)) == ["cat", "dog"]
+    assert ("merged" in capsys.readouterr().out) == names[0].startswith("train")
+
+
+def test_another_level_can_be_chosen_and_a_runs_classes_decide(tmp_path):
+    path = folder_of(tmp_path, "cat/2023/a.png", "dog/2024/a.png")
+    assert classes_of(path, "data.target=folder2") == ["2023", "2024"]
+    assert images.load_images(path, "label", GREY | {"classes": ["2023", "2024"]})[1] == ["2023", "2024"]
+
+
+def test_a_label_of_minus_one_is_none(tmp_path):
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["a", "b", "c"]))
+    columns = {"image": [Image.new("L", (2, 2))] * 3, "label": [0, -1, 1]}
+    datasets.Dataset.from_dict(columns, features).save_to_disk(tmp_path)
+    config = load_config(["configs/image.yaml"], [f"data.path={tmp_path}", f"data.val_path={tmp_path}"])
+    assert (assets := images.survey(config, None))["classes"] == ["a", "b"]
+    assert images.load_split(config, "train", assets)[2].tolist() == [0, 2]
+
+
+def test_renamed_files_get_their_new_names(tmp_path):
+    images.load_images(folder_of(tmp_path, "old.png"), "label", GREY)
+    (tmp_path / "old.png").rename(tmp_path / "new.png")
+    assert images.load_images(str(tmp_path), "label", GREY)[2] == [str(tmp_path / "new.png")]

@@ -1,0 +1,276 @@
+"""The way from a name to records, which all tasks share."""
+
+import csv
+import gzip
+import json
+import lzma
+import random
+import zipfile
+from xml.sax.saxutils import escape
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from template.config import load_config
+from template.data import lines
+from template.data.records import Source
+from template.data.sources import load_rows
+from template.data.stream import Stream
+from template.tasks.table import TableTask
+from template.utils import UserError
+
+from .launching import TOY, curve, script, summary, train
+from .test_tables import arrays, as_text, task_of
+
+
+def flats(count=40):
+    generator = random.Random(0)
+    areas = [round(generator.uniform(300, 3000), 2) for _ in range(count)]
+    rows = [[area, generator.choice(["Zürich", 'a "b"; c', "007"]), round(3 * area, 2)] for area in areas]
+    return [["area", "town", "label"], *rows]
+
+
+def as_json(rows):
+    return "".join(json.dumps(dict(zip(rows[0], row, strict=True))) + "\n" for row in rows[1:])
+
+
+def write_workbook(path, rows):
+    def cell(value):
+        is_text = isinstance(value, str)
+        return f'<c t="inlineStr"><is><t>{escape(value)}</t></is></c>' if is_text else f"<c><v>{value}</v></c>"
+
+    sheet = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+    office = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    link = f'<Relationships><Relationship Id="a" Type="{office}/{{}}" Target="{{}}"/></Relationships>'
+    with zipfile.ZipFile(path, "w") as book:
+        book.writestr("_rels/.rels", link.format("officeDocument", "xl/workbook.xml"))
+        book.writestr(
+            "xl/workbook.xml", f'<workbook xmlns:r="{office}"><sheets><sheet name="A" r:id="a"/></sheets></workbook>'
+        )
+        book.writestr("xl/_rels/workbook.xml.rels", link.format("worksheet", "worksheets/a.xml"))
+        book.writestr("xl/worksheets/a.xml", f"<worksheet><sheetData>{sheet}</sheetData></worksheet>")
+
+
+def cells(path, **options):
+    return [record.cells for record in Source(str(path), **options)]
+
+
+@given(
+    st.sampled_from(["csv", "csv", "tsv", "jsonl", "json", "parquet", "xlsx"]),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["{}", "{:,}", "${:,.2f}", "{} €", "{}%"]),
+    st.booleans(),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from([("", bytes), (".gz", gzip.compress), (".xz", lzma.compress)]),
+)
+def test_any_form_gives_the_clean_tables_arrays(
+    tmp_path, kind, separator, encoding, style, commas, quoting, end, packing
+):
+    header, *rows = flats()
+    path = tmp_path / f"{len(list(tmp_path.iterdir()))}.{kind}"
+    marks = str.maketrans(".,", ",." if commas else ".,")
+    spelt = [[cell if isinstance(cell, str) else style.format(cell).translate(marks) for cell in row] for row in rows]
+    records = [dict(zip(header, row, strict=True)) for row in rows]
+    if kind == "xlsx":
+        write_workbook(path, [["Flats in 2024"], header, *rows])
+    elif kind == "parquet":
+        pyarrow.parquet.write_table(pa.Table.from_pylist(records), path)
+    else:
+        text = {"jsonl": as_json([header, *rows]), "json": json.dumps(records, indent=1, ensure_ascii=False)}.get(kind)
+        text = text or as_text([header, *spelt], separator, end, quoting)
+        (path := path.with_name(path.name + packing[0])).write_bytes(packing[1](text.encode(encoding)))
+    assert arrays(task_of(path)) == arrays(task_of(tmp_path / "clean.csv", as_text(flats())))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", ["BMI,town\n1,Zürich\n", "name\ncafé", "price\n5 €\n", "a,b\n1,2\n", "ID3;Größe\n"])
+def test_short_files_are_decoded(text, encoding, tmp_path):
+    (tmp_path / "t.txt").write_bytes(text.encode(encoding))
+    assert "".join(lines.read_lines(tmp_path / "t.txt")) == text
+
+
+@pytest.mark.parametrize("content", ["Zürich\n".encode() * 9 + b"\xff", "Привет\n".encode("cp1251")])
+def test_an_encoding_that_may_be_wrong_is_named(content, tmp_path, capsys):
+    (tmp_path / "t.txt").write_bytes(content)
+    assert cells(tmp_path / "t.txt") and "t.txt is not in UTF-8, and is read as WINDOWS-1252" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("t.txt", b"plain\n" * 30 + b"Z\xfcrich\n", "t.txt, line 31: a byte does not fit utf-8"),
+        ("t.txt", b"a\n" + b"x" * 9000, "t.txt, line 2: longer than the limit"),
+        ("t.jsonl", b'{"text": "a"}\n\n{"text": "b",}\n', "t.jsonl, line 3 is not JSON"),
+        ("t.json", b'[\n{"text": "a"},\n]', "t.json, line 3 is not JSON"),
+        ("t.jsonl", b'{"text": "a"}\n{"content": "b"}\n', "t.jsonl, line 2 has no column text"),
+        ("t.jsonl", b'{"text": "a"}\n3\n', "t.jsonl, line 2: a record should be an object"),
+        ("t.jsonl", b'{"text":' + b"[" * 4000 + b"]" * 4000 + b"}", "t.jsonl, line 1: nested more deeply"),
+        ("t.json", b'{"text": {"0": "a", "1": "b"}}', "by columns: save it with to_json"),
+        ("t.csv.gz", gzip.compress(b"text\na\n" * 99)[:-9], "cannot read .*t.csv.gz"),
+        ("t.xlsx", b"not a workbook", "cannot read .*t.xlsx"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_is_named_with_its_line(name, content, cause, streaming, tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "ENCODING_SAMPLE", 100)
+    monkeypatch.setattr(lines, "MAX_LINE", 8500)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        [record.text("text") for record in Source(str(tmp_path / name), streaming=streaming)]
+
+
+def test_text_is_kept_as_written(tmp_path):
+    (tmp_path / "t.tsv").write_text('text\tlabel\n"Big" one\t1.50\n007\t2.0\n')
+    assert cells(tmp_path / "t.tsv") == [{"text": '"Big" one', "label": "1.50"}, {"text": "007", "label": "2.0"}]
+    days = as_json([["x", "label"], *([number, f"2024-01-0{1 + number % 2}"] for number in range(9))])
+    task = task_of(tmp_path / "t.jsonl", days)
+    assert task.classes == ["2024-01-01", "2024-01-02"]
+    expected = arrays(task)
+    task.assets["target"]["classes"] = [f"{day} 00:00:00" for day in task.classes]  # as release 0.1 stored them
+    assert arrays(task) == expected
+
+
+def test_rows_for_a_task_of_your_own_have_types(tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(b"n;x;code;flag\n1;1;007;True\n2;2.5;7;false\n"))
+    expected = [{"n": 1, "x": 1.0, "code": "007", "flag": True}, {"n": 2, "x": 2.5, "code": "7", "flag": False}]
+    assert list(load_rows(str(tmp_path / "t.csv.gz"))) == list(load_rows(str(tmp_path / "t.csv.gz"), True)) == expected
+    late = [{"a": None, "b": 1, "c": 1}] * 10_000 + [{"a": "x", "b": float("inf"), "c": {"d": "e"}}]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, late)))
+    assert [load_rows(str(tmp_path / "t.jsonl"))[row] for row in (0, -1)] == [late[0], late[-1]]
+
+
+def test_gaps_in_json_lines_train(tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    (folder / "a.jsonl").write_text(as_json([["x", "y", "label"], *([n, None, n % 2] for n in range(20))]))
+    (folder / "b.jsonl").write_text(
+        as_json([["y", "z", "label"], *([n, float("nan") if n % 3 else n, 1] for n in range(20))])
+    )
+    assert [(each["name"], each["has_gaps"]) for each in task_of(folder).assets["numeric"]] == [
+        (n, True) for n in "xyz"
+    ]
+
+
+def test_a_row_of_totals_is_left_out_but_a_category_of_that_name_is_not(tmp_path, capsys):
+    clean = arrays(task_of(tmp_path / "clean.csv", as_text(flats())))
+    assert arrays(task_of(tmp_path / "t.csv", as_text([*flats(), ["Total", "", 991536.3]]))) == clean
+    assert "t.csv, line 42: the row 'Total' is left out" in capsys.readouterr().out
+    (tmp_path / "t.csv").write_text("brand,label\nTotal,1\nShell,2\nTotal,3\n")
+    assert len(cells(tmp_path / "t.csv")) == 3
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
+def test_one_odd_cell_leaves_the_other_columns_alone(name, tmp_path):
+    rows = [
+        ["x", "remark", "label"],
+        *([1.125 + number, "1,2" if number == 3 else "", number % 2] for number in range(10)),
+    ]
+    content = as_text(rows) if name == "t.csv" else as_json([*rows, [1.125, "3,4", 0], [2.125, "5,6", 1]])
+    assert 1 < task_of(tmp_path / name, content).assets["numeric"][0]["mean"] < 11
+
+
+def test_what_may_be_a_misread_gets_a_note(tmp_path, capsys):
+    towns = ["Bath", "Bath.", "BATH", "Zu\u0308rich", "Zürich"]
+    rows = [
+        ["town", "copy", "cost", "label"],
+        *([towns[n % 5], n % 200, f"{'$€'[n % 2]}{n}", n % 200] for n in range(3000)),
+    ]
+    (tmp_path / "val.csv").write_text(as_text([rows[0], *[["Paris", 1, 1, 1]] * 3]))
+    task = task_of(tmp_path / "t.csv", as_text(rows), f"data.val_path={tmp_path / 'val.csv'}")
+    task.dataset("val")
+    said = capsys.readouterr().out
+    assert task.assets["categorical"][0]["values"] == ["BATH", "Bath", "Bath.", "Zürich"]
+    for words in [
+        "'BATH' and 'Bath.' look",
+        "task.kind=classification",
+        "copy is a copy",
+        "$ and €",
+        "3 of 3 rows have a cat",
+    ]:
+        assert words in said
+
+
+def test_a_common_value_that_shows_late_is_kept_and_many_classes_train(tmp_path):
+    rows = [[f"k{n % 6000}" if n < 140_000 else "late", f"c{n % 6000}"] for n in range(170_000)]
+    task = task_of(tmp_path / "t.csv", as_text([["kind", "label"], *rows]))
+    assert "late" in task.assets["categorical"][0]["values"] and len(task.classes) == 6000
+
+
+def test_thirty_rows_are_learnt(run, tmp_path):
+    rows = [[area, 3 * area] for area in np.linspace(300, 3000, 30)]
+    (tmp_path / "t.csv").write_text(as_text([["area", "price"], *rows]))
+    said = train(run, f"data.path={tmp_path / 't.csv'}", "data.target=price").ok().out
+    assert summary(run)["metrics"]["val/mae"] < 400
+    assert all(words in said for words in ["30 rows", "price, as regression", "numeric     area", "train 24, val 6"])
+
+
+def test_a_large_table_is_evaluated_on_a_sample_until_the_end(run, tmp_path):
+    (tmp_path / "t.csv").write_text(as_text([["x", "label"], *([n, n % 2] for n in range(60_000))]))
+    train(run, f"data.path={tmp_path / 't.csv'}", "train.steps=2", "eval.every=1", "optim.lr=0").ok()
+    sampled, whole = curve(run, "val/accuracy")
+    assert summary(run)["val_count"] == 12_000 and sampled != whole and round(sampled * 10_000, 2).is_integer()
+
+
+def test_predictions_keep_every_row_and_column_and_replace_nothing(run, tmp_path):
+    (tmp_path / "t.csv").write_text(as_text(flats()), "utf-8")
+    train(run, f"data.path={tmp_path / 't.csv'}", "train.steps=20").ok()
+    (new := tmp_path / "new").mkdir()
+    (new / "a.csv").write_text("area;town\n1.200,5;+44 20 7946 0000\n;\n")
+    (new / "b.csv").write_text("town,area,floor\n007,400,3\n")
+    for name, env, phone in [
+        ("safe.csv", {}, "'+44 20 7946 0000"),
+        ("raw.csv", {"RAW_CELLS": "1"}, "+44 20 7946 0000"),
+    ]:
+        script("predict.py", run, new, "--output", tmp_path / name, env=env).ok()
+        header, *rows = csv.reader((tmp_path / name).open())
+        assert header == ["area", "town", "floor", "prediction"] and all(float(row[3]) for row in rows)
+        assert [row[:3] for row in rows] == [["1200.5", phone, ""], ["", "", ""], ["400", "007", "3"]]
+    script("predict.py", run, new, "--output", "/proc/out.csv").refused("cannot write /proc/out.csv")
+    script("predict.py", run, new, "--output", tmp_path / "late.csv", "task._target_=tests.test_readers.Slow").refused(
+        "late.csv"
+    )
+    assert (tmp_path / "late.csv").read_text() == "mine"
+
+
+def test_more_rows_move_the_hold_out_aloud_and_shared_rows_are_told(run, tmp_path):
+    (table := tmp_path / "t.csv").write_text(as_text(flats(40)), "utf-8")
+    settings = [f"data.path={table}", "train.steps=3"]
+    train(run, *settings, "run.time_limit=0.001").ok()
+    table.write_text(as_text(flats(50)), "utf-8")
+    assert "hold-out has moved" in train(tmp_path / "next", *settings, f"train.init_from={run}").ok().err
+    assert "hold-out has moved" in train(run, *settings, "run.allow_changes=true").ok().err
+    assert (
+        "50 of the 50 val examples are also" in train(tmp_path / "same", *settings, f"data.val_path={table}").ok().err
+    )
+
+
+def test_a_change_beside_the_known_files_is_noticed(run, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "meta.json").write_text("{}")
+    np.save(data / "x.npy", [1])
+    train(run, TOY, f"data.path={data}", "run.time_limit=0.001").ok()
+    np.save(data / "x.npy", [2])
+    train(run, TOY, f"data.path={data}").refused("data.path: the content")
+
+
+def test_a_cache_that_cannot_be_written_is_named(run, tmp_path):
+    (tmp_path / "file").touch()
+    train(run, env={"HF_DATASETS_CACHE": str(tmp_path / "file")}).refused("data cache", tmp_path / "file")
+
+
+def test_a_stream_with_too_little_for_an_example_ends(tmp_path):
+    (tmp_path / "t.txt").write_text("a\nb\n")
+    with pytest.raises(UserError, match="too little for one training example"):
+        next(Stream(load_config(overrides=[f"data.path={tmp_path / 't.txt'}"]), lambda rows: []).draws(4, None))
+
+
+class Slow(TableTask):
+    def predict(self, source, output):
+        super().predict(source, output)
+        output.with_name("late.csv").write_text("mine")
