@@ -1,7 +1,23 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+TORCH := $(shell grep '^torch==' constraints.txt)
+INSTALL_TORCH = .venv/bin/pip install --quiet $(TORCH)+$(BUILD) --index-url https://download.pytorch.org/whl/$(BUILD)
 
-.PHONY: demo test test-quick test-gpu lint
+# pip would only say that it finds no torch.
+define CHECK_PLATFORM
+import platform, sys
+def version(text): return [int(part) for part in text.split(".")[:2]]
+mac, (libc, libc_version) = platform.mac_ver()[0], platform.libc_ver()
+if not (3, 11) <= sys.version_info[:2] <= (3, 14):
+    sys.exit("error: this is Python %s, and 3.11 to 3.14 work. Name one: make PYTHON=python3.13" % platform.python_version())
+if mac and (platform.machine() != "arm64" or version(mac) < [14]):
+    sys.exit("error: $(TORCH) needs macOS 14 or later, and a Python for Apple silicon")
+if libc == "glibc" and version(libc_version) < [2, 28]:
+    sys.exit("error: $(TORCH) needs glibc 2.28, and this has %s. Use a container, or conda-forge's pytorch" % libc_version)
+endef
+export CHECK_PLATFORM
+
+.PHONY: demo test test-quick test-gpu lint torch
 
 demo: .venv/.base
 	.venv/bin/accelerate launch --config_file accelerate_configs/single_gpu.yaml train.py
@@ -31,10 +47,16 @@ bench: .venv/.dev
 	.venv/bin/python -m benchmarks $(ARGS)
 # generator: end
 
+# Another build of torch, such as BUILD=cu126 or BUILD=cpu. With any other target, BUILD is for a new .venv.
+torch: .venv/.base
+	$(if $(BUILD),,$(error name the build, as in: make torch BUILD=cu126))
+	$(INSTALL_TORCH)
+
 .venv/.base: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON")'
-	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable .
+	@$(PYTHON) -c "$$CHECK_PLATFORM"
+	@test -e .venv || trap 'test -e $@ || rm -rf .venv' EXIT; set -ex; \
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv; \
+	$(if $(BUILD),$(INSTALL_TORCH);) .venv/bin/pip install --quiet --constraint constraints.txt --editable .; \
 	touch $@
 
 .venv/.dev: .venv/.base

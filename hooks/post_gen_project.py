@@ -28,7 +28,7 @@ PARTS = {
         template/chat/*.py tests/test_finetune.py tests/test_pictures.py tests/chats.py docs/fine-tuning.md
     """,
     "readers": """
-        template/tables/*.py template/tasks/table.py template/data/sources.py template/data/spreadsheets.py
+        template/tables/*.py template/tasks/table.py template/data/sources.py
         template/data/grids.py template/data/hub.py template/data/lines.py template/data/records.py
         template/data/stream.py tests/test_tables.py tests/test_readers.py docs/data.md
     """,

@@ -1,41 +1,18 @@
 """Tasks, data, run folders and utilities for the loop in train.py."""
 
-# compat: begin
-import importlib
+import os
+import signal
 import sys
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from typing import Any
+from pathlib import Path
 
-# Where the scripts of release 0.1 look for a module, and where it is. Without such scripts, delete this and compat/.
-_MOVED = {
-    "data.batches": "compat.batches",
-    "run.announcements": "compat.announcements",
-    "run.console": "compat.console",
-    "run.failures": "compat.failures",
-    "run.stopping": "utils.stopping",
-    "run.tracking": "compat.tracking",
-    "run.wandb_log": "run.trackers",
-    "training.evaluation": "compat.evaluation",
-    "training.gradients": "compat.gradients",
-    "training.hardware": "compat.hardware",
-    "training.optimizers": "compat.optimizers",
-    "training.overfit": "compat.overfit",
-    "training.progress": "compat.progress",
-}
+# Importing torch takes seconds. Until `run_script` takes over, Ctrl-C ends a script quietly, and SIGUSR1 waits.
+_script = Path(sys.argv[0]).resolve()
+_is_ours = _script.parent == Path(__file__).resolve().parents[1]
+if _is_ours and _script.stem in ("train", "eval", "export", "plan", "predict", "report", "sweep"):
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+# compat: begin
 
+from .compat import old_places  # noqa: E402, F401
 
-class _OldPlaces(MetaPathFinder, Loader):
-    """Python asks it last, so a file of your own under an old name still wins."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        package, _, old = name.partition(".")
-        return ModuleSpec(name, self) if package == __name__ and old in _MOVED else None
-
-    def exec_module(self, module: Any) -> None:
-        new = _MOVED[module.__name__.partition(".")[2]]
-        sys.modules[module.__name__] = importlib.import_module(f"{__name__}.{new}")
-
-
-sys.meta_path.append(_OldPlaces())
 # compat: end

@@ -12,6 +12,7 @@ settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_configure(config):
@@ -26,7 +27,10 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def in_the_project(monkeypatch, request):
-    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if not request.node.get_closest_marker("gpu"):  # the others start more processes than there may be GPUs
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    elif not HAS_GPU:
         pytest.skip("needs a CUDA GPU")
     monkeypatch.chdir(launching.ROOT)
     yield

@@ -72,6 +72,7 @@ class Job:
         self.logs = [Path(self.scratch.name, name) for name in ("out", "err")]
         with self.logs[0].open("a") as out, self.logs[1].open("a") as err:
             if processes is None:
+                env.pop("ACCELERATE_USE_CPU", None)  # as when the command is typed
                 env["PATH"] = f"{BIN}{os.pathsep}{env['PATH']}"
                 self.ranks = [
                     subprocess.Popen(argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=out, stderr=err)

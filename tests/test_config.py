@@ -78,3 +78,43 @@ def test_help_lists_every_key_with_its_default():
     shown = script("train.py", "--help").ok().out
     assert all(f"  {key}=" in shown for key in flatten(load_config().model_dump()))
     assert "train.batch_size=64" in shown and "Examples in one update" in shown
+
+
+def sized(sizes=(8, 8), act=None):
+    """A model's arguments without annotations."""
+
+
+SIZED = ["model._target_=tests.test_config.sized", "model.sizes=[16,16,16]"]
+
+
+@pytest.mark.parametrize("key", ["model.sizes.1", "model.sizes[1]", "model.sizes.-2"])
+def test_an_index_sets_one_item_of_a_list(key):
+    assert load_config(overrides=[*SIZED, f"{key}=64"]).model["sizes"] == [16, 64, 16]
+
+
+@pytest.mark.parametrize("override", ["model.sizes.3=1", "model.sizes.first=1", "optim.betas.1=0.9"])
+def test_an_item_that_is_not_there_is_refused(override):
+    with pytest.raises(UserError, match="past the end|give all of it"):
+        load_config(overrides=[*SIZED, override])
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"), [("None", "null"), ("off", "true or false"), ("(1,2)", "[a,b]"), ("'None'", ""), ("none", "")]
+)
+def test_text_that_looks_like_something_else_gets_a_warning(text, advice, capsys):
+    assert load_config(overrides=[*SIZED, f"model.act={text}"]).model["act"] == text.strip("'")
+    told = capsys.readouterr().err
+    assert advice in told and bool(told) == bool(advice)
+
+
+def test_numbers_are_text_as_typed_where_text_is_wanted(tmp_path):
+    (tmp_path / "a.yaml").write_text("wandb: {project: 1.50}")
+    config = load_config([tmp_path / "a.yaml"], ["eval.splits=[2024,007]"])
+    assert (config.wandb.project, config.eval.splits) == ("1.50", ["2024", "007"])
+
+
+def test_a_long_value_under_many_aliases_gets_a_short_error(tmp_path):
+    (tmp_path / "a.yaml").write_text(f"seed: [&a {'x' * 100_000}{', *a' * 3000}]")
+    with pytest.raises(UserError, match="with aliases expanded") as caught:
+        load_config([tmp_path / "a.yaml"])
+    assert len(str(caught.value)) < 500

@@ -16,7 +16,7 @@ from template.task import build_task
 from template.training.muon import orthogonalise
 
 from . import stand_ins
-from .launching import curve, outcome, script, start, summary, train
+from .launching import TOY, curve, outcome, script, start, summary, train
 
 NAMES = ("image", "lm", "finetune", "byol", "sac", "flow")
 IMAGE, LM, FINETUNE, BYOL, SAC, FLOW = (f"--config=configs/{name}.yaml" for name in NAMES)
@@ -175,3 +175,10 @@ def test_flow_learns_to_draw_each_class_from_the_model_and_from_the_ema(run, tmp
     for prefix in ("val", "val_ema"):
         grid = np.asarray(Image.open(run / "media" / prefix / "samples" / "step-150.png"))
         assert grid.shape == (10, 15, 3) and [grid[:5].mean((0, 1)).argmax(), grid[5:].mean((0, 1)).argmax()] == [2, 0]
+
+
+def test_an_optimizer_without_a_rate_trains(run):
+    settings = [TOY, "optim._target_=transformers.optimization.Adafactor", "optim.lr=null"]
+    for limit in ("0.001", "null"):
+        train(run, *settings, f"run.time_limit={limit}").ok()
+    assert curve(run, "val/loss")[-1] < curve(run, "val/loss")[0]

@@ -16,6 +16,7 @@ NEW_KEYS = {  # and their values when unused
     "checkpoint.every_time": None,
     "checkpoint.keep_every": None,
     "data.test_path": None,
+    "data.worker_start": "auto",
     "distributed.replicas": 1,
     "eval.batch_size": None,
     "eval.max_examples": None,

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from ..utils import Parser, world_info_from_env
-from .layers import fields_of, flatten, load_config
+from .layers import flatten
+from .loading import fields_of, load_config
 from .schema import Config
 from .targets import TARGETED, schema_of
 

@@ -48,6 +48,7 @@ class Data(Section):
     test_path: str | None = Field(None, description="The data of the split `test`.")
     val_fraction: float = Field(0.2, gt=0, lt=1, description="The share to hold out.")
     workers: int = Field(0, ge=0, description="Loader processes for each rank.")
+    worker_start: Literal["auto", "fork", "spawn"] = Field("auto", description="auto forks on Linux, else it spawns.")
     streaming: bool = Field(False, description="Read the training data as it is needed, without preparing it.")
     shuffle_buffer: int = Field(10_000, ge=2, description="Rows of a stream that are shuffled together.")
 

@@ -1,5 +1,6 @@
 """Tells whether examples are the same."""
 
+import dataclasses
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 
 def checksum(value: Any, so_far: int = 0) -> int:
     """Of the tensors, arrays, pictures, numbers and text in a value. Other objects do not count."""
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             so_far = checksum(item, so_far)

@@ -69,6 +69,10 @@ class Feed(Endless):
             self.iterable.load_state_dict(state["own"])
 
 
+def is_indexed(dataset: Any) -> bool:
+    has_index = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return has_index and not isinstance(dataset, torch.utils.data.IterableDataset)
+
+
 def is_iterable_only(dataset: Any) -> bool:
-    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    return isinstance(dataset, torch.utils.data.IterableDataset) or (isinstance(dataset, Iterable) and not is_indexed)
+    return isinstance(dataset, Iterable) and not is_indexed(dataset)

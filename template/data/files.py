@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..utils import UserError
+from ..utils.errors import cause_of
 
 T = TypeVar("T")
 SUFFIXES = {
@@ -61,7 +62,7 @@ def find_files(path: str | None) -> list[Path]:
     pattern = os.path.join(glob.escape(str(local)), "**") if local.is_dir() else str(local)
     names = [name for name in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(name)]
     folders = {parent for folder in set(map(os.path.dirname, names)) for parent in Path(folder, "_").parents}
-    runs = [each for each in folders - {local, *local.parents} if _is_run(each)]
+    runs = [each for each in folders - {local, *local.parents} if is_run(each)]
     if files := [file for file in map(Path, names) if not any(map(file.is_relative_to, runs))]:
         return files
     if HUB_NAME.fullmatch(path) and not format_of(local) and not local.parent.exists():
@@ -69,8 +70,8 @@ def find_files(path: str | None) -> list[Path]:
     raise UserError(f"{path}: {'the folder is empty' if local.is_dir() else 'no such file or folder'}")
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / "task.json").exists() and (folder / "config.yaml").exists()
+def is_run(folder: Path) -> bool:
+    return os.path.exists(folder / "task.json") and os.path.exists(folder / "config.yaml")
 
 
 def unpacked_name(file: Path) -> Path:
@@ -113,5 +114,4 @@ def reading(path: str | Path | None) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        cause = error.__cause__ or error
-        raise UserError(f"cannot read {path}: {(str(cause) or type(cause).__name__).splitlines()[0]}") from error
+        raise UserError(f"cannot read {path}: {cause_of(error.__cause__ or error)}") from error

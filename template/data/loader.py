@@ -5,19 +5,19 @@ import itertools
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch.utils.data import get_worker_info
 
-from ..utils import UserError, get_rank, get_world_size
+from ..utils import get_rank, get_world_size
 from ..utils.seeds import derive_seed, reseed
 from .arrays import Arrays, Batched
+from .moving import to_device
 from .orders import Orders
-from .workers import in_workers
+from .workers import Workers
 
 Draw = tuple[Any, np.ndarray, Any]  # a dataset, the indices of a global batch in it, and the position after it
 
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
     data: Any
     is_filler: bool
-    places: range  # among all the examples that the loader gives
+    places: Sequence[int]  # among all the examples that the loader gives
 
 
 class Batch(NamedTuple):
@@ -54,75 +54,35 @@ class Loading(NamedTuple):
     workers: int = 0
     total: int | None = None  # examples to load; None is without end
     has_own_order: bool = False  # which may depend on how far training has come
+    spawns: bool = False  # its workers, instead of forking them
 
 
-class Loader:
-    def __init__(
-        self,
-        dataset: Any,
-        settings: Loading,
-        collate: Callable[[list[Any]], Any] | None,
-        order: Callable[[int], np.ndarray],
-    ) -> None:
-        """`order` gives the indices of an epoch. Without `collate`, examples are stacked as torch does it."""
+class Fetcher:
+    """Makes this process's share of a global batch. It is all that a worker gets."""
+
+    def __init__(self, dataset: Any, settings: Loading, collate: Callable[[list[Any]], Any] | None) -> None:
         self.dataset, self.settings, self.collate = dataset, settings, collate
-        self.order = Orders(order)
-        self.shares = functools.cache(self._shares)
         self.rank, self.world_size = get_rank(), get_world_size()
-        self.waited = 0.0  # seconds
 
-    def load(self, device: torch.device, examples: int = 0, position: Any = None) -> Generator[Batch, None, None]:
-        """The batches that follow the first `examples`, or for endless data its `position`."""
-        on_gpu = device.type == "cuda"
-        batches = self._fetch_all(examples, position)
-        if self.settings.workers and self.settings.has_own_order:
-            batches = self._by_epoch(examples, on_gpu)
-        elif self.settings.workers or on_gpu:
-            batches = in_workers(batches, self.settings.workers, pin_memory=on_gpu)
-        start = time.perf_counter()
-        for batch in batches:
-            if isinstance(batch, UserError):
-                raise batch
-            if device.type != "cpu":
-                parts = [part._replace(data=send_to_device(part.data, device, on_gpu)) for part in batch.parts]
-                batch = batch._replace(parts=parts)
-            self.waited += time.perf_counter() - start
-            yield batch
-            start = time.perf_counter()
+    def __getitem__(self, draw: tuple[int, np.ndarray]) -> Batch:
+        """Takes the batch's first place in the run, and its indices."""
+        return self._batch(self.dataset, *draw)
 
-    def _shares(self, size: int) -> list[range]:
+    def endless(self, first: int, position: Any) -> Iterator[Batch]:
+        """Each worker reads everything, and fetches its turn of the batches."""
+        worker = get_worker_info()
+        for turn, (source, indices, after) in enumerate(self.dataset.draws(self.settings.batch_size, position)):
+            if worker is None or turn % worker.num_workers == worker.id:
+                yield self._batch(source, first, indices, after, self.dataset.checksum)
+            first += len(indices)
+
+    def shares(self, size: int) -> list[range]:
         """This process's micro-batches within a global batch. Every process has equally many."""
-        own = math.ceil(size / self.world_size)
-        count = math.ceil(own / (self.settings.micro_batch_size or own))
-        edges = [-(-size * (self.rank * count + index) // (self.world_size * count)) for index in range(count + 1)]
-        return [range(start, end) for start, end in itertools.pairwise(edges)]
+        return _shares(size, self.settings.micro_batch_size, self.rank, self.world_size)
 
-    def _by_epoch(self, first: int, pin_memory: bool) -> Iterator[Any]:
-        """New workers for each epoch, whose order this process draws, from the task as it is by then."""
-        size, total, length = self.settings.batch_size, self.settings.total or math.inf, self.order.length
-        while first < total:
-            self.order.between(first, end := int(min(first + size, total)))
-            count = 1 + -end % length // size
-            yield from in_workers(self._fetch_all(first, None, count), self.settings.workers, pin_memory)
-            first += count * size
-
-    def _fetch_all(self, first: int, position: Any, count: int | None = None) -> Iterator[Any]:
-        worker, is_endless = get_worker_info(), isinstance(self.dataset, Endless)
-        draws = self.dataset.draws(self.settings.batch_size, position) if is_endless else self._draws(first)
-        try:
-            for index, (source, indices, after) in enumerate(itertools.islice(draws, count)):
-                if worker is None or index % worker.num_workers == worker.id:
-                    parts = [self._fetch(source, indices, share, first) for share in self.shares(len(indices))]
-                    yield Batch(parts, len(indices), after, self.dataset.checksum if is_endless else 0)
-                first += len(indices)
-        except UserError as error:
-            yield error  # raised in a worker, it would come back with a traceback in its message
-
-    def _draws(self, first: int) -> Iterator[Draw]:
-        while self.settings.total is None or first < self.settings.total:
-            end = int(min(first + self.settings.batch_size, self.settings.total or math.inf))
-            yield self.dataset, self.order.between(first, end), None
-            first = end
+    def _batch(self, source: Any, first: int, indices: np.ndarray, position: Any = None, checksum: int = 0) -> Batch:
+        parts = [self._fetch(source, indices, share, first) for share in self.shares(len(indices))]
+        return Batch(parts, len(indices), position, checksum)
 
     def _fetch(self, source: Any, indices: np.ndarray, share: range, first: int) -> Part:
         rows = share or range(1)
@@ -145,3 +105,58 @@ class Loader:
 
     def _seed(self, place: int) -> None:
         reseed(derive_seed(self.settings.seed, self.settings.split, place))
+
+
+@functools.cache
+def _shares(size: int, micro_batch_size: int | None, rank: int, world_size: int) -> list[range]:
+    own = math.ceil(size / world_size)
+    count = math.ceil(own / (micro_batch_size or own))
+    edges = [-(-size * (rank * count + index) // (world_size * count)) for index in range(count + 1)]
+    return [range(start, end) for start, end in itertools.pairwise(edges)]
+
+
+class Loader(Fetcher):
+    def __init__(
+        self,
+        dataset: Any,
+        settings: Loading,
+        collate: Callable[[list[Any]], Any] | None,
+        order: Callable[[int], np.ndarray],
+    ) -> None:
+        """`order` gives the indices of an epoch. Without `collate`, examples are stacked as torch does it."""
+        super().__init__(dataset, settings, collate)
+        self.order = Orders(order)
+        self.workers = Workers(settings.workers, settings.spawns)
+        self.waited = 0.0  # seconds
+
+    def load(self, device: torch.device, examples: int = 0, position: Any = None) -> Generator[Batch, None, None]:
+        """The batches that follow the first `examples`, or for endless data its `position`."""
+        on_gpu, start = device.type == "cuda", time.perf_counter()
+        for batch in self._batches(examples, position, pinned=on_gpu):
+            if device.type != "cpu":
+                parts = [part._replace(data=to_device(part.data, device)) for part in batch.parts]
+                batch = batch._replace(parts=parts)
+            self.waited += time.perf_counter() - start
+            yield batch
+            start = time.perf_counter()
+
+    def _batches(self, first: int, position: Any, pinned: bool) -> Iterator[Batch]:
+        settings = self.settings
+        fetcher = Fetcher(self.dataset, settings, self.collate)
+        if isinstance(self.dataset, Endless):
+            yield from self.workers.run(functools.partial(fetcher.endless, first, position), pinned)
+        elif settings.workers and settings.has_own_order:
+            # Workers fetch ahead, but an epoch's order must be drawn from the task as it is by then.
+            size, total, length = settings.batch_size, settings.total or math.inf, self.order.length
+            while first < total:
+                count = 1 + -int(min(first + size, total)) % length // size
+                yield from self.workers.fetch(fetcher, itertools.islice(self._draws(first), count), pinned)
+                first += count * size
+        else:
+            yield from self.workers.fetch(fetcher, self._draws(first), pinned, stay=settings.split != "train")
+
+    def _draws(self, first: int) -> Iterator[tuple[int, np.ndarray]]:
+        while self.settings.total is None or first < self.settings.total:
+            end = int(min(first + self.settings.batch_size, self.settings.total or math.inf))
+            yield first, self.order.between(first, end)
+            first = end

@@ -18,7 +18,7 @@ from .hub import open_dataset
 from .records import OF_THE_LIBRARY, Source, require_columns  # noqa: F401
 from .splits import held_out, split_mask, split_source  # noqa: F401
 
-SPELLINGS = {  # a leading zero, as in 007, makes a code
+SPELLINGS: dict[Any, Any] = {  # a leading zero, as in 007, makes a code
     re.compile(r" *-?(0|[1-9]\d{0,17}) *"): int,
     re.compile(r" *[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)? *"): float,
     re.compile(r"(?i)true|false"): lambda cell: cell.lower() == "true",

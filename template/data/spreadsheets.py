@@ -20,7 +20,7 @@ def write_rows(output: Path, rows: Iterable[Iterable[Any]]) -> None:
     """
     write = str if os.environ.get("RAW_CELLS") == "1" else _inert
     if output.suffix.lower() in (".json", ".jsonl", ".parquet", ".xlsx", ".xls"):
-        raise UserError(f"--output: rows are written as .csv or .tsv, not {output.suffix}")
+        raise UserError(f"rows are written as .csv or .tsv, not {output.suffix}")
     with output.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, delimiter="\t" if output.suffix.lower() == ".tsv" else ",")
         writer.writerows([write(str(cell)) for cell in row] for row in rows)

@@ -2,8 +2,8 @@
 
 import json
 import os
+import re
 import shutil
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,13 @@ from torch import Tensor
 from ..utils import RunError, UserError, get_rank, is_main_process
 from ..utils.files import sha256_of, sync, write_text
 from ..utils.packing import pack, unpack
+from ..utils.rendezvous import poll
 from ..utils.shards import Stored, is_sharded, local_part, whole
 from ..utils.tensor_files import host_copy, write_in_turn
 
 FORMAT = 2  # format 1 is the case with one shard
 STATE, SUMS, KEEP = "state.json", "SHA256SUMS", "KEEP"
+OURS = re.compile(rf"{STATE}|{SUMS}|{KEEP}|tensors(-\d+)?\.safetensors|\.DS_Store")
 
 
 class Snapshot(NamedTuple):
@@ -78,18 +80,16 @@ def write(folder: Path, content: Snapshot, launch: str, must_give_up: Callable[[
 
 
 def wait_until(condition: Callable[[], bool], must_give_up: Callable[[], bool]) -> None:
-    start = time.monotonic()
-    while not condition():
+    while not poll(condition, 0.5):
         if must_give_up():
             raise RunError("another process failed")
-        time.sleep(min(1, 0.002 + (time.monotonic() - start) / 20))
 
 
 def duplicate(source: Path, partial: Path) -> Path:
     """As hard links, where the file system has them."""
     partial.mkdir(parents=True, exist_ok=True)
     for file in source.iterdir():
-        if file.name != KEEP:
+        if file.name != KEEP and OURS.fullmatch(file.name):
             try:
                 os.link(file, partial / file.name)
             except OSError:
@@ -99,13 +99,21 @@ def duplicate(source: Path, partial: Path) -> Path:
 
 def publish(partial: Path, folder: Path) -> None:
     """A folder gets its name only when all of it is on the disk."""
+    for file in _users_files(folder):
+        file.rename(partial / file.name)
     sync(partial)
     remove(folder)
     partial.rename(folder)
     sync(folder.parent)
 
 
+def _users_files(folder: Path) -> list[Path]:
+    return [file for file in folder.glob("*") if not OURS.fullmatch(file.name)]
+
+
 def remove(folder: Path) -> None:
+    if folder.is_symlink() or _users_files(folder):
+        raise OSError("it is a link, or holds files that the run did not make")
     if folder.exists():  # it loses its name first, as a folder with that name is complete
         shutil.rmtree(folder.rename(folder.with_name(f".partial-{os.getpid()}-{folder.name}")))
 

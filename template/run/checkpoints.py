@@ -1,6 +1,7 @@
 """Saves a run's state in the background, keeps the newest and the best, and finds the one to continue from."""
 
 import math
+import os
 import re
 import secrets
 import shutil
@@ -19,6 +20,7 @@ from ..utils.files import sync
 from ..utils.rendezvous import from_all, from_main, job_has_failed
 from ..utils.weights import load_weights, plain_state
 from . import checkpoint_format
+from .claims import require_own
 
 LATEST, BEST = "checkpoints", "best"
 
@@ -26,7 +28,11 @@ LATEST, BEST = "checkpoints", "best"
 def list_checkpoints(run: Path, *kinds: str) -> list[Path]:
     """The newest first."""
     found = [path for kind in kinds for path in (run / kind).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+    return sorted(found, key=lambda path: -step_of(path))
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 def first_intact(folders: list[Path]) -> Path | None:
@@ -45,8 +51,11 @@ def newest_intact(run: Path) -> Path | None:
     if folders and not newest:
         raise UserError(f"every checkpoint of {run} is damaged. Restore one, or choose another run.dir to start again")
     for folder in takewhile(lambda each: each != newest, folders) if is_main_process() else ():
-        aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
-        warn(f"{folder} is damaged, so the run continues from before it. It is now {aside.name}")
+        warn(f"{folder} is damaged, so the run continues from before it")
+        try:
+            folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
+        except OSError as error:
+            warn(f"cannot set {folder} aside: {error.strerror}")
     return newest
 
 
@@ -77,6 +86,7 @@ class Checkpoints:
         self.writing: Future[None] | None = None
         self.launch = from_main(lambda: secrets.token_hex(4))  # so that no part of an earlier one is taken for ours
         self.failed_at = math.inf
+        self.spared: set[Path] = set()
 
     def save(self, step: int, latest: bool, best: bool) -> None:
         """Returns when the state is copied. Every process must call this."""
@@ -111,17 +121,20 @@ class Checkpoints:
     def _write(self, step: int, kinds: list[str], content: checkpoint_format.Snapshot) -> None:
         folders = [self.run / kind / f"step-{step}" for kind in kinds]
         try:
+            require_own(self.run)
             written = checkpoint_format.write(folders[-1], content, self.launch, self._must_give_up)
             if is_main_process():
                 self._publish(written, folders, step)
             else:
                 checkpoint_format.wait_until(lambda: folders[-1].exists() and not written.exists(), self._must_give_up)
         except OSError as error:
+            require_own(self.run)
             for kind in kinds if is_main_process() else ():
                 self._remove_leftovers(kind, step)
             raise RunError(f"cannot write {folders[-1]}: {error.strerror}. Earlier checkpoints are intact.") from None
 
     def _publish(self, written: Path, folders: list[Path], step: int) -> None:
+        require_own(self.run)
         sync(self.run / "metrics.jsonl")  # its lines up to this step are never written again
         for folder in folders[:-1]:
             checkpoint_format.publish(checkpoint_format.duplicate(written, folder.with_name(written.name)), folder)
@@ -129,10 +142,19 @@ class Checkpoints:
             (written / checkpoint_format.KEEP).touch()
         checkpoint_format.publish(written, folders[-1])
         for kind in (folder.parent.name for folder in folders):
-            for old in list_checkpoints(self.run, kind)[self.keep[kind] :]:
-                if not (old / checkpoint_format.KEEP).exists():
-                    checkpoint_format.remove(old)
+            earlier = [each for each in list_checkpoints(self.run, kind) if step_of(each) <= step]
+            for old in earlier[self.keep[kind] :]:
+                self._remove(old)
             self._remove_leftovers(kind)
+
+    def _remove(self, old: Path) -> None:
+        if old in self.spared or os.path.exists(old / checkpoint_format.KEEP):
+            return
+        try:
+            checkpoint_format.remove(old)
+        except OSError as error:
+            self.spared.add(old)
+            warn(f"cannot remove the old checkpoint {old}: {error.strerror or error}")
 
     def _remove_leftovers(self, kind: str, failed_step: int | None = None) -> None:
         for leftover in (self.run / kind).glob(".partial-*"):

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config, load_config
-from ..utils import UserError, strict_json
+from ..utils import UserError, strict_json, warn
 from ..utils.files import sha256_of, write_text
 from .checkpoint_format import FORMAT, require_known_format
+from .claims import require_own
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    require_own(path.parent)
     write_text(path, strict_json({"format": FORMAT, **content}, indent=2) + "\n")
 
 
@@ -49,6 +51,16 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
     except ValueError:
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def record_evaluation(run: Path, evaluation: dict[str, Any]) -> None:
+    """For report.py. The step tells whether the run has been trained further since."""
+    row = {"format": FORMAT, "step": read_json(run / "summary.json").get("step"), **evaluation}
+    try:
+        with (run / "evaluations.jsonl").open("a") as file:
+            file.write(strict_json(row) + "\n")
+    except OSError as error:
+        warn(f"report.py will not show these scores, as {error.filename} cannot be written: {error.strerror}")
 
 
 def write_failure(run: Path, summary: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from ..utils.paging import SMALL_MODEL, without_weights
 from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
 from ..utils.weights import plain_name
+from .claims import require_own
 from .weights import load_finished
 
 
@@ -20,9 +21,11 @@ def save_final_weights(
     run: Path, task: Task, optimizers: dict[str, OptimizerGroup], ema: WeightEMA | None
 ) -> dict[str, str]:
     """Every process must call this. Returns the files' checksums."""
+    require_own(run)
     with weights_to_use(task, optimizers):
         save_model(task.exported, run / "model.safetensors")
     if ema:
+        require_own(run)
         with ema.applied():
             save_model(task.exported, run / "ema.safetensors")
     elif is_main_process():  # of an earlier finish, before the EMA was turned off
@@ -40,6 +43,7 @@ def export_task(run: Path, task: Task, last_done: float) -> None:
             fresh = build_task(task.config, task.assets)
         load_finished(fresh, run, "model", task.run_info, last_done)
         reseed(derive_seed(task.config.seed, "export"))
+        require_own(run)
         fresh.eval().export(run)
 
     if overrides(task, "export"):

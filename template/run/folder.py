@@ -1,35 +1,35 @@
 """Claims a run folder: checks that it is this run's and not in use, and writes nothing until training can start."""
 
-import errno
-import fcntl
 import itertools
 import os
-import secrets
 import shutil
-import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ..config import Config
+from ..data.files import is_run
 from ..data.fingerprints import fingerprints_of, has_changed
-from ..utils import UserError, create_run_dir, get_world_size, is_main_process, save_config, warn
-from ..utils.processes import sum_over_processes
+from ..utils import UserError, create_run_dir, is_main_process, save_config, warn
 from ..utils.rendezvous import from_main
+from . import claims
 from .changes import changes, warn_of_a_new_split
 from .checkpoints import newest_intact, require_intact, run_of
 from .files import damaged_weights, read_json, read_run, write_json
 
-RESULTS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "model.safetensors", "ema.safetensors")
-RECORDS = ("task.json", "launches.jsonl", "launch-1.patch", ".lock", "media", "tensorboard", "wandb")
+# What a run replaces or deletes, and the folders in which it only adds to what is there.
+WRITTEN = """
+config.yaml task.json metrics.jsonl summary.json launches.jsonl launch-*.patch evaluations.jsonl trace.json
+checkpoints best model.safetensors ema.safetensors pretrained media/**/step-* tensorboard/*/events.out.*
+""".split()  # noqa: SIM905
+ADDED_TO = ["media", "tensorboard", "wandb"]
 _runs_in_this_process = itertools.count(1)
 
 
 class RunFolder:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.lock: IO[str] | None = None
         self.link = _link()
         self.data = from_main(lambda: fingerprints_of(config.data))
         name, state = from_main(self._inspect)
@@ -39,7 +39,7 @@ class RunFolder:
         self.is_finished, self.has_changed = state == "finished", state == "changed"
         self.checkpoint: Path | None = None
         if self.exists and not self.is_finished:
-            self._claim()
+            claims.claim(self.path)
             self.checkpoint = newest = newest_intact(self.path)
             has_weights = (self.path / "model.safetensors").exists()
             has_ended = read_json(self.path / "summary.json").get("status") in ("stopped", "finished")
@@ -80,7 +80,8 @@ class RunFolder:
                 from_main(lambda: self.path.mkdir(parents=True, exist_ok=True))
             except OSError as error:
                 raise UserError(f"run.dir: cannot make {error.filename}: {error.strerror}") from None
-            self._claim()
+            claims.claim(self.path)
+        claims.require_own(self.path)
         if is_main_process():
             if not self.exists and (self.path / "config.yaml").exists():
                 raise UserError(f"another launch began a run in {self.path} just now")
@@ -95,15 +96,16 @@ class RunFolder:
 
     def discard(self) -> None:
         """Takes back `begin`, for a new run that turned out to be a mistake before it had a result."""
-        for path in (self.path / name for name in {*RESULTS, *RECORDS} - (self.found or set())):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        claims.require_own(self.path)
+        for path in [path for pattern in [*WRITTEN, *ADDED_TO, claims.LOCK] for path in self.path.glob(pattern)]:
+            if path.name not in (self.found or ()):
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         if self.found is None:
             with suppress(OSError):  # the task has written something of its own
                 self.path.rmdir()
 
     def release(self) -> None:
-        if self.lock:
-            self.lock.close()
+        claims.release(self.path)
 
     def _inspect(self) -> tuple[str, str]:
         link = self.link
@@ -112,44 +114,15 @@ class RunFolder:
             return "", "new"
         return str(path := Path(name).expanduser()), state_of(path, self.config, self.data)
 
-    def _claim(self) -> None:
-        probe = self.path / from_main(self._take_lock)
-        for _ in range(30):  # a network file system may take a moment
-            if probe.exists():
-                break
-            time.sleep(0.1)
-        blind = round(sum_over_processes([not probe.exists()])[0])
-        if is_main_process():
-            probe.unlink()
-        if blind:
-            raise UserError(
-                f"{blind} of {get_world_size()} processes cannot see {self.path}: "
-                "run.dir must be on a file system that all machines share"
-            )
-
-    def _take_lock(self) -> str:
-        """The system frees this kind of lock when its process dies, and loader workers do not inherit it."""
-        try:
-            self.lock = (self.path / ".lock").open("a")
-            fcntl.lockf(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if self.lock is None:
-                raise UserError(f"run.dir: cannot write in {self.path}: {error.strerror}") from None
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise UserError(f"{self.path} is in use by another launch") from None
-            warn(f"{self.path} cannot be locked ({error.strerror}), so take care to launch it only once")
-        for leftover in self.path.glob(".partial-*"):
-            leftover.unlink()
-        probe = self.path / f".partial-{secrets.token_hex(8)}"
-        probe.touch()
-        return probe.name
-
 
 def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
     """Whether the run is "new", "unfinished", "changed" or "finished". Raises if the folder holds something else."""
-    if not ((path / "task.json").exists() and (path / "config.yaml").exists()):
-        if found := [result for result in RESULTS if (path / result).exists()]:
-            raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0]}")
+    if not is_run(path):
+        found = [each for pattern in WRITTEN for each in path.glob(pattern)] if os.path.isdir(path) else []
+        if "assets" in read_json(path / "task.json"):  # of a launch that was killed before its next file
+            found.remove(path / "task.json")
+        if found:
+            raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0].relative_to(path)}")
         return "new"
     before, saved = read_run(path)
     if config.run.branch_from and config.run.branch_from != before.run.branch_from:
@@ -174,6 +147,8 @@ def _link() -> Path | None:
     """A link to the run folder, by which a restarted job finds it without run.dir."""
     number = next(_runs_in_this_process)
     suffix = f"-{number}" if number > 1 else ""
+    if {"WANDB_SWEEP_ID", "WANDB_RUN_ID"} <= os.environ.keys():  # a trial keeps its id when an agent runs it again
+        return Path("runs", f".wandb-{os.environ['WANDB_RUN_ID']}{suffix}")
     if name := os.environ.get("RUN_DIR_LINK"):  # from slurm/train.sbatch
         return Path(name + suffix)
     attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # JOB/attempt_N/RANK/error.json

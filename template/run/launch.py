@@ -23,7 +23,7 @@ from ..utils import GlobalTimer, RunError, UserError, WeightEMA, exclude_from_ti
 from ..utils.failures import Failure, on_failure
 from ..utils.frozen import frozen_checksum, frozen_count
 from ..utils.packing import pack
-from ..utils.rendezvous import from_main
+from ..utils.rendezvous import from_main, wait_for_all
 from ..utils.seeds import derive_seed, reseed
 from ..utils.stopping import Stop
 from ..utils.weights import load_weights
@@ -72,7 +72,8 @@ class Run:
             self.seeds_data = self.folder.source.get("seeds_data", False)
         # compat: end
         parts = set_up_task(config, accelerator, self.folder, self.seeds_data)
-        self.task, self.loader, self.evaluator, self.progress, self.best, self.draws_data, self.try_out_later = parts
+        self.task, self.loader, self.evaluator, self.progress, self.best = parts[:5]
+        self.draws_data, self.samples, self.try_out_later = parts[5:]
         self.frozen = frozen_checksum(self.task)
         goes_on = self.folder.checkpoint or self.folder.branch
         require_same_frozen(self.frozen, self.folder.source, config.run.allow_changes or not goes_on)
@@ -105,6 +106,7 @@ class Run:
         self._resume()
         self.scoring = Scoring(self.evaluator, self.best, optimizers, ema)
         pack(state_of_parts(self.state))  # raises if something cannot be saved
+        wait_for_all()
         self._open_folder()
 
     def batches(self) -> Iterator[Batch]:
@@ -151,6 +153,7 @@ class Run:
 
     def evaluate(self) -> None:
         self.scores, self.is_best = self.scoring(is_last=self.progress.done == 1)
+        wait_for_all()
 
     def log(self) -> None:
         row: dict[str, Any] = self.scores
@@ -172,6 +175,7 @@ class Run:
                 self._require_unchanged_frozen()
                 self.checkpoints.save(self.progress.step, is_latest, self.is_best)
                 self._write_summary("running")
+                wait_for_all()
             self.last_save = time.monotonic()
         self.checkpoints.raise_if_failed()
 
@@ -238,7 +242,8 @@ class Run:
     def _open_folder(self) -> None:
         config, folder, step = self.config, self.folder, self.progress.step
         self.stop.listen()
-        facts = {"seeds_data": self.seeds_data, "draws_data": self.draws_data, "frozen": self.frozen}
+        facts: dict[str, Any] = {"seeds_data": self.seeds_data, "draws_data": self.draws_data, "frozen": self.frozen}
+        facts["examples"] = self.samples
         folder.begin(self.task.assets, branched_from=folder.origin, **facts)
         self._tell_task()
         self.checkpoints = Checkpoints(folder.path, self.state, config.checkpoint.keep, config.checkpoint.keep_every)
@@ -254,7 +259,6 @@ class Run:
         self._write_summary("running")
         self.run_log = RunLog(folder.path, step, self.progress.done, config, config.log.trackers)
         self.on_exit.enter_context(on_failure(self._record_failure))
-        from_main(lambda: None)  # the others wait for all of this, however long a tracker takes to start
         best = from_main(lambda: branches.missing_best(folder.path, folder.origin, self.best.step))
         if folder.branch and not best:
             self.best.forget()

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..utils import is_main_process, say, strict_json
 from ..utils.files import replacing
+from .claims import require_own
 from .display import Display
 from .files import parse_row
 from .media import find_media, save_media
@@ -30,6 +31,7 @@ class RunLog:
         """A step's one line. Text and pictures go to files of their own."""
         if self.file is None:
             return
+        require_own(self.folder)
         media = {key: value for key, value in row.items() if isinstance(value, str | bytes)}
         numbers = {key: value for key, value in row.items() if key not in media}
         files = {key: save_media(self.folder, key, row["step"], content) for key, content in media.items()}
@@ -44,7 +46,7 @@ class RunLog:
     def close(self, status: str) -> None:
         self.display.close()
         for mirror in self.mirrors:
-            mirror.finish(patience=120 if status == "finished" else 3, exit_code=int(status == "failed"))
+            mirror.finish(status)
         if self.file:
             self.file.close()
 

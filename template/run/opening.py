@@ -7,6 +7,7 @@ from accelerate import Accelerator
 
 from ..config import Config
 from ..data.files import looking_once
+from ..data.workers import end_workers
 from ..utils.seeds import keeping_generators
 from .launch import Run
 from .overfitting import OverfitCheck
@@ -16,4 +17,5 @@ from .overfitting import OverfitCheck
 def open_run(config: Config, accelerator: Accelerator) -> Iterator[Run]:
     """Claims the run folder and builds the task with its data. Nothing is written before `Run.begin`."""
     with keeping_generators(accelerator.device), looking_once(), ExitStack() as on_exit:
+        on_exit.callback(end_workers)
         yield (OverfitCheck if config.train.overfit else Run)(config, accelerator, on_exit)

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from ..utils import is_main_process, say
+from .claims import require_own
 
 T = TypeVar("T")
 SKIPPED = 5  # the first steps compile and fill caches
@@ -18,6 +19,7 @@ def profiled(batches: Iterator[T], steps: int, file: Path) -> Iterator[T]:
         return batches
 
     def write(profiler: torch.profiler.profile) -> None:
+        require_own(file.parent)
         profiler.export_chrome_trace(str(file))
         say(f"wrote the profiler's trace to {file}")
 

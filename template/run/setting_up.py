@@ -9,16 +9,17 @@ from torch.nn.parameter import is_lazy
 
 from ..config import Config
 from ..config.schema import Eval
+from ..data.feed import is_indexed
 from ..data.loader import Endless, Loader
 from ..task import Task, build_task, overrides
-from ..training.advice import check_model, warn_of_shared_examples
+from ..training.advice import check_model, sample_of, warn_of_other_examples, warn_of_shared_examples
 from ..training.best import BestScore, known_direction
 from ..training.budget import RunProgress
 from ..training.evaluator import Evaluator
 from ..training.loaders import evaluation_loaders, open_splits, training_loader
 from ..training.placing import Placement
 from ..utils import UserError, set_seed, warn
-from ..utils.rendezvous import from_main
+from ..utils.rendezvous import from_main, wait_for_all
 from ..utils.seeds import derive_seed, reseed
 from .folder import RunFolder
 from .weights import load_initial_weights
@@ -31,6 +32,7 @@ class Parts(NamedTuple):
     progress: RunProgress
     best: BestScore
     draws_data: bool
+    samples: dict[str, Any]  # of each split, to know it again
     try_out_later: Callable[[], None] | None  # a large model's first pass is its first step
 
 
@@ -47,10 +49,14 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
     loads_later = source and not placement.is_whole
     splits = ["train", *config.eval.splits]
     datasets, draws_data = placement.main_first(lambda: open_splits(task, splits, seed if seeds_data else None))
+    samples = {split: sample_of(each, split) for split, each in datasets.items() if is_indexed(each)}
+    if folder.checkpoint and not folder.has_changed:
+        warn_of_other_examples(folder.saved.get("examples", {}), samples)
     if not folder.checkpoint:
         from_main(lambda: warn_of_shared_examples(datasets))
     loader, total = training_loader(task, datasets.pop("train"), train, config.data, seed, accelerator.device)
     evaluator = build_evaluator(task, datasets, config, accelerator)
+    wait_for_all()
     sample = _eval_settings(task, config).max_examples if evaluator.has_sample else None
     best = BestScore(
         config.checkpoint.best_metric if datasets else None, config.checkpoint.best_mode, train.patience, sample
@@ -69,7 +75,7 @@ def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, see
         load_initial_weights(task, source)
     reseed(derive_seed(seed, "optimizers"), accelerator.device)
     progress = RunProgress(train.steps, train.time, total, loader.settings.batch_size)
-    return Parts(task, loader, evaluator, progress, best, draws_data, None if placement.is_whole else try_out)
+    return Parts(task, loader, evaluator, progress, best, draws_data, samples, None if placement.is_whole else try_out)
 
 
 def build_evaluator(task: Task, datasets: dict[str, Any], config: Config, accelerator: Accelerator) -> Evaluator:

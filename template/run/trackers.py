@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..utils import UserError, init_wandb, warn
+from ..utils.console import say_table
+from ..utils.errors import cause_of
 
 Row = dict[str, Any]  # numbers, and the paths of text and pictures
 
@@ -22,7 +24,7 @@ class Mirror:
         """`earlier` rows are sent first, so that a resumed run has one unbroken curve."""
         self.rows: queue.SimpleQueue[Row | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._send_all, args=[earlier], daemon=True)
-        self.exit_code = 0
+        self.status = "running"
         try:
             if self._start():
                 self.thread.start()
@@ -33,9 +35,9 @@ class Mirror:
         if self.thread.is_alive():
             self.rows.put(row)
 
-    def finish(self, patience: float, exit_code: int = 0) -> None:
+    def finish(self, status: str) -> None:
         if self.thread.is_alive():
-            self.exit_code = exit_code
+            self.status, patience = status, 120 if status == "finished" else 3
             self.rows.put(None)
             self.thread.join(patience)
             if self.thread.is_alive():
@@ -51,7 +53,7 @@ class Mirror:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        warn(f"going on without {self.name}: {(str(error) or type(error).__name__).splitlines()[0]}")
+        warn(f"going on without {self.name}: {cause_of(error)}")
 
     def _start(self) -> bool:
         raise NotImplementedError
@@ -75,6 +77,8 @@ class WandbLog(Mirror):
         if self.run and self.job_type == "train":
             self.run.define_metric("*", step_metric="step")  # a task's own wandb.log moves wandb's step
             self.known_step = self.run.summary.get("step", 0) if self.run.resumed else 0
+        if self.run and not self.run.offline:
+            say_table({"wandb": self.run.url})
         return self.run is not None
 
     def _send(self, row: Row) -> None:
@@ -86,7 +90,10 @@ class WandbLog(Mirror):
         self.run.log({key: _for_wandb(value) if isinstance(value, Path) else value for key, value in row.items()})
 
     def _end(self) -> None:
-        self.run.finish(self.exit_code)
+        is_preempted = self.status == "stopped" and bool(self.run.sweep_id)
+        if is_preempted:  # with that mark and a status other than 0, the sweep gives the trial to an agent again
+            self.run.mark_preempting()
+        self.run.finish(int(is_preempted or self.status == "failed"))
 
 
 def _for_wandb(file: Path) -> Any:

@@ -9,17 +9,18 @@ import torch
 
 from ..data.files import looking_once
 from ..data.fingerprints import fingerprints_of, has_changed
+from ..data.workers import end_workers
 from ..task import build_task
 from ..training.layout import build_accelerator
 from ..training.loaders import open_splits
 from ..training.placing import Placement
-from ..utils import UserError, save_model, set_seed, warn, world_info_from_env
+from ..utils import UserError, is_main_process, save_model, set_seed, warn, world_info_from_env
 from ..utils.devices import dtype_named
 from ..utils.files import replacing
 from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, keeping_generators, reseed
 from .changes import warn_of_a_new_split
-from .files import read_run
+from .files import read_run, record_evaluation
 from .scoring import numbers_of
 from .setting_up import build_evaluator
 from .trackers import WandbLog
@@ -63,10 +64,13 @@ def evaluate_run(
 
         placement.place(try_out)
         scores = numbers_of(evaluator("_ema" if weights.endswith("ema") else ""))
+        end_workers()
     scores[f"{split}_count"] = evaluator.count
+    if is_main_process():
+        record_evaluation(run, {"split": split, "weights": weights, "overrides": overrides, "scores": scores})
     wandb = WandbLog(config, run, "eval")
     wandb.log(scores)
-    wandb.finish(patience=60)
+    wandb.finish("finished")
     return scores
 
 

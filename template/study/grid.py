@@ -16,6 +16,7 @@ from ..data.fingerprints import fingerprints_of
 from ..run.folder import state_of
 from ..task import build_task
 from ..utils import UserError
+from .folders import Folders
 
 MAX_RUNS = 1000
 
@@ -41,6 +42,27 @@ def split_values(text: str) -> list[str]:
 
 def plan(files: list[str], overrides: list[str]) -> list[Job]:
     """Every combination, after each has been checked against its folder and its task has been built once."""
+    grid = _read_grid(overrides)
+    choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    configs = [load_config(files, [f"{key}={value}" for key, value in chosen.items()]) for chosen in choices]
+    if not configs[0].run.dir:
+        raise UserError("a sweep needs run.dir, the folder for its runs")
+    folders = Folders(Path(configs[0].run.dir).expanduser(), configs)
+    jobs, built = [], set()
+    for chosen, config in zip(choices, configs, strict=True):
+        chosen.pop("run.dir", None)
+        folder = folders.choose(config, chosen, [key for key in chosen if len(grid[key]) > 1])
+        config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+        is_finished = state_of(folder, config, fingerprints_of(config.data)) == "finished"
+        if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
+            built.add(parts)
+            _try_to_build(config)
+        settings = [f"{key}={value}" for key, value in (chosen | {"run.dir": str(folder)}).items()]
+        jobs.append(Job(folder, [f"--config={file}" for file in files] + settings, config, is_finished))
+    return jobs
+
+
+def _read_grid(overrides: list[str]) -> dict[str, list[str]]:
     grid: dict[str, list[str]] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -50,30 +72,11 @@ def plan(files: list[str], overrides: list[str]) -> list[Job]:
         grid[key] = values
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise UserError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
-
-    jobs, built = [], set()
-    for combination in itertools.product(*grid.values()):
-        chosen = dict(zip(grid, combination, strict=True))
-        name = ",".join(f"{_plain(key)}={_plain(value)}" for key, value in chosen.items() if len(grid[key]) > 1)
-        settings = [f"{key}={value}" for key, value in chosen.items()]
-        config = load_config(files, settings)
-        if not (root := config.run.dir):
-            raise UserError("a sweep needs run.dir, the folder for its runs")
-        folder = Path(root).expanduser() / (_plain(name, 200) if len(name) > 200 else name or "run")
-        settings = [each for each in settings if not each.startswith("run.dir=")] + [f"run.dir={folder}"]
-        config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
-        is_finished = state_of(folder, config, fingerprints_of(config.data)) == "finished"
-        if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
-            built.add(parts)
-            with redirect_stdout(io.StringIO()):
-                task = build_task(config)
-                if not any(map(is_lazy, task.parameters())):
-                    task.optimizers()
-        jobs.append(Job(folder, [f"--config={file}" for file in files] + settings, config, is_finished))
-    return jobs
+    return grid
 
 
-def _plain(text: str, length: int = 40) -> str:
-    """Fit for a folder's name, and still different from every other text's."""
-    plain = re.sub(r"[^\w.+-]+", "_", text)[-length:]
-    return text if plain == text else f"{plain.strip('_.')}-{digest(text)[:6]}"
+def _try_to_build(config: Config) -> None:
+    with redirect_stdout(io.StringIO()):
+        task = build_task(config)
+        if not any(map(is_lazy, task.parameters())):
+            task.optimizers()

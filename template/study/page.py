@@ -9,14 +9,17 @@ import matplotlib
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from ..run.display import is_score
 from ..run.media import find_media
 from .comparison import Comparison, Table
 from .records import POINTS
 
-PAIRED = matplotlib.colormaps["tab20"](range(20))
-COLOURS = [to_hex(colour) for colour in [*PAIRED[::2], *PAIRED[1::2]]]
+COLOURS = [to_hex(colour) for colour in matplotlib.colormaps["tab10"]([0, 1, 2, 3, 4, 5, 6, 8, 9])]
+OTHERS = "#d0d0d0"  # more colours could not be told apart
 STYLE = """
 body { font: 14px system-ui, sans-serif; margin: 2em; color: #222; background: #fff }
+nav { position: sticky; top: 0; max-height: 30vh; overflow-y: auto; padding: .5em 0; background: #fffffff0 }
+nav span { display: inline-block; margin: .15em 1.2em .15em 0; padding-left: .4em; border-left: 1em solid }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .8em; text-align: left; white-space: pre; border-bottom: 1px solid #ddd }
 img { width: 520px; max-width: 100% }
@@ -29,21 +32,33 @@ Curves = list[tuple[str, list[dict[str, float]]]]  # each run's colour and rows
 def render(comparison: Comparison) -> str:
     curves = [(_colour(rank), run.rows()) for rank, (_, runs) in enumerate(comparison.groups, 1) for run in runs]
     logged = dict.fromkeys(key for _, rows in curves for row in rows for key in row)
-    losses = [key for key in logged if key.startswith("train/") and key.endswith("/loss")]
-    scores = dict.fromkeys([*(key.replace("_ema/", "/", 1) for key in comparison.metrics), *losses])
+    scores = dict.fromkeys(key.replace("_ema/", "/", 1) for key in comparison.metrics)
     pairs = [f"<div>{_chart(curves, 'step', key)}{_chart(curves, 'train_seconds', key)}</div>" for key in scores]
-    updates = [_chart(curves, "step", key) for key in logged if key.startswith(("lr", "grad_norm", "clip_threshold"))]
+    of_training = [key for key in logged if not is_score(key) and key not in (*scores, "step", "train_seconds")]
+    updates = [_chart(curves, "step", key) for key in sorted(of_training, key=lambda key: not key.startswith("train/"))]
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{len(curves)} runs</title><style>{STYLE}</style>
 <h1>Settings</h1><p>{escape(comparison.caption)}</p>{_table(comparison.settings_table())}
 <h1>Curves</h1><p>One line a run, in its setting's colour, through at most about {POINTS} of its points.</p>
-{"".join(pairs)}<div>{"".join(updates)}</div>
-{_media(comparison)}<h1>Runs</h1>{_table(comparison.runs_table())}</html>
+<section>{_legend(comparison)}{"".join(pairs)}<div>{"".join(updates)}</div>{_media(comparison)}</section>
+<h1>Runs</h1>{_table(comparison.runs_table())}</html>
 """
 
 
 def _colour(rank: int) -> str:
-    return COLOURS[(rank - 1) % len(COLOURS)]
+    return COLOURS[rank - 1] if rank <= len(COLOURS) else OTHERS
+
+
+def _legend(comparison: Comparison) -> str:
+    labels = []
+    for rank, (settings, _) in enumerate(comparison.groups[: len(COLOURS)], 1):
+        labels.append(f"{rank}: {', '.join(map('{}={}'.format, comparison.keys, settings or ())) or 'all runs'}")
+    if len(comparison.groups) > len(COLOURS):
+        labels.append(f"the other {len(comparison.groups) - len(COLOURS)} settings")
+    spans = [
+        f'<span style="border-color: {_colour(rank)}">{escape(text)}</span>' for rank, text in enumerate(labels, 1)
+    ]
+    return f"<nav>{''.join(spans)}</nav>"
 
 
 def _table(table: Table) -> str:

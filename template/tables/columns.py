@@ -29,8 +29,8 @@ def fit(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, Any]:
     for name in inputs:
         column = found.column(name)
         is_id = bool(ID_NAME.search(name)) and column.is_whole
-        if column.count and not (column.words or is_id or name in forced):
-            encoding["numeric"].append(found.scaling(name) | {"has_gaps": column.count < found.rows})
+        if column.numbers and not (column.words or is_id or name in forced):
+            encoding["numeric"].append(found.scaling(name) | {"has_gaps": column.numbers < found.rows})
         elif name not in forced and not column.filled:
             notes.append(f"column {name} is left out: it is empty")
         elif values := _categories(Cells(chunks, name), column, name in forced, is_id, settings.max_categories, notes):
@@ -48,7 +48,7 @@ def _categories(cells: Cells, column: Column, is_forced: bool, is_id: bool, most
     if not is_forced:
         if not is_id:
             _refuse_stray_words(cells, column, "name it in task.categorical or task.ignore")
-        if 0 < column.words < column.count:
+        if 0 < column.words < column.numbers:
             notes.append(f"{cells.first_word}, so the column is taken as text")
         are_common = sum(cells.counts[text] for text in commonest) > column.filled / 10
         too_many = len(cells.counts) > max(5, column.filled / 2) or (
@@ -66,7 +66,7 @@ def _categories(cells: Cells, column: Column, is_forced: bool, is_id: bool, most
 
 def _refuse_stray_words(cells: Cells, column: Column, advice: str) -> None:
     """Many different numbers with a few stray words among them are a mistake, not categories."""
-    are_strays = column.words <= column.count / 10 or (column.words < column.count and len(cells.some_words) < 4)
+    are_strays = column.words <= column.numbers / 10 or (column.words < column.numbers and len(cells.some_words) < 4)
     if column.words and are_strays and len(cells.values) > FEW and not cells.has_codes:
         raise UserError(f"{cells.first_word}. Correct it, or {advice}")
 
@@ -80,14 +80,14 @@ def _look_alikes(values: list[Any], what: str, kind: str) -> list[str]:
 
 def _fit_target(cells: Cells, found: Numbers, kind: str, notes: list[str]) -> dict[str, Any]:
     name, column = cells.name, found.column(cells.name)
-    is_numeric = column.count > 0 and not column.words
+    is_numeric = column.numbers > 0 and not column.words
     if kind != "classification":
         _refuse_stray_words(cells, column, "set task.kind=classification")
     if kind == "regression" and not is_numeric:
         raise UserError(f"task.kind is regression, but column {name} does not hold numbers")
-    few = max(FEW, column.count // 20 if name.lower() in ("label", "class") else 0)
+    few = max(FEW, column.numbers // 20 if name.lower() in ("label", "class") else 0)
     if is_numeric and (kind == "regression" or (kind == "auto" and (len(cells.values) > few or not column.is_whole))):
-        if kind == "auto" and column.is_whole and len(cells.values) <= column.count / 2:
+        if kind == "auto" and column.is_whole and len(cells.values) <= column.numbers / 2:
             notes.append(f"column {name} is taken as a number. If it holds classes, set task.kind=classification")
         return found.scaling(name)
     classes: list[Any] = sorted(cells.values) if is_numeric else sorted(cells.counts.keys() - {""})

@@ -43,7 +43,7 @@ class Chunk:
 
     def numbers(self, *names: str, usual_marks: Sequence[str] = ()) -> np.ndarray:
         """Rows by columns. `usual_marks` decide where the file does not."""
-        marks = zip(self.marks(names), usual_marks or [None] * len(names), strict=True)
+        marks = zip(self.marks(names), usual_marks or [""] * len(names), strict=True)
         has_comma = [(mark or usual or self.part["likely_mark"]) == "," for mark, usual in marks]
         point, comma = (self._take(each, names).to_numpy(zero_copy_only=False) for each in ("point", "comma"))
         return np.where(has_comma, comma.reshape(-1, len(names)), point.reshape(-1, len(names)))

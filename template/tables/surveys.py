@@ -15,7 +15,7 @@ DATE = r"^((\d{4}|\d\d?)[-/. ](\d\d?|\pL{3,9})[-/. ]|\pL{3,9} \d\d?, )(\d{4}|\d\
 
 
 class Column(NamedTuple):
-    count: int  # of numbers
+    numbers: int
     words: int
     filled: int
     is_whole: bool

@@ -140,7 +140,8 @@ class FinetuneTask(Task):
         """Greedily. Also tells whether the answer ended by itself."""
         own = np.ravel(self.model.generation_config.eos_token_id or []).tolist()
         ends = [each for each in [self.tokenizer.eos_token_id, *self.chat.ends(), *own] if each is not None]
-        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_length": None, "use_cache": True}
+        options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+        options |= {"max_length": None, "use_cache": True}
         options |= {"max_new_tokens": room, "eos_token_id": ends, "pad_token_id": ends[0], "synced_gpus": is_fsdp(self)}
         tokens = torch.tensor([prompt], device=self.device)
         answer = self.model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)

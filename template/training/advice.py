@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..data.checksums import checksum
 from ..utils import UserError, warn
 from ..utils.console import note
+from ..utils.seeds import reseed
 from ..utils.weights import named_tensors
 from .phases import OptimizerGroup
 
@@ -56,8 +58,37 @@ def warn_of_shared_examples(datasets: dict[str, Any]) -> None:
         for split, each in datasets.items()
         if callable(getattr(each, "identities", None))
     }
-    trained = found.pop("train", [])
+    trained = found.pop("train", np.zeros(0, np.int64))
     has_few_kinds = len(np.unique(trained)) < len(trained) / 4  # then examples are alike by nature
     for split, own in found.items():
         if (count := np.isin(own, trained).sum()) and not has_few_kinds:
             warn(f"{count:,} of the {len(own):,} {split} examples are also in the training data, which flatters scores")
+
+
+def sample_of(dataset: Any, split: str) -> dict[str, Any]:
+    """A dataset's length, and a checksum of a few of its examples if they come the same each time."""
+
+    def look(index: int) -> int:
+        reseed(0)
+        return checksum(dataset[index])
+
+    if not (length := len(dataset)):
+        return {"length": 0, "checksum": None}
+    if len({look(0) for _ in range(6)}) > 1:  # so often that a coin flip shows too
+        warn(
+            f"the {split} dataset has its own generator: an example differs when it is fetched again under one seed. "
+            "Workers would repeat its draws, and a resume replay them. Draw from torch, np.random or random themselves."
+        )
+        return {"length": length, "checksum": None}
+    return {"length": length, "checksum": checksum([look((length - 1) * place // 7) for place in range(8)])}
+
+
+def warn_of_other_examples(before: dict[str, Any], now: dict[str, Any]) -> None:
+    for split, new in now.items():
+        if (old := before.get(split, new)) != new:
+            what = (
+                f"{old['length']:,} examples, now {new['length']:,}"
+                if old["length"] != new["length"]
+                else "other examples"
+            )
+            warn(f"the {split} dataset has changed since the last launch: it had {what}. This is not the same run")

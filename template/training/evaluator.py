@@ -14,6 +14,7 @@ from ..task import Collect, Task, overrides
 from ..utils import GlobalTimer, UserError, warn
 from ..utils.gathering import micro_batch
 from ..utils.processes import from_each_process, to_host
+from ..utils.rendezvous import wait_for_all
 from ..utils.seeds import derive_seed, reseed
 from .modes import eval_mode
 from .replicas import Buffers, take_from_main
@@ -106,11 +107,12 @@ class Evaluator:
                     if micro_batch.was_gathered:
                         own.gathered[name].append((*mean, len(part.places)))
                 for name, values in rows.items() if not part.is_filler else ():
-                    own.rows[name].append((part.places.start, values))
+                    own.rows[name].append((part.places[0], values))
             if own.gathered and len(batch.parts) > 1 and not self.has_warned:
                 self.has_warned = True
                 warn("`gather` sees one micro-batch of each process in evaluation too: set eval.batch_size")
         micro_batch.begin()
+        wait_for_all()
         shares = from_each_process(own)
         names = dict.fromkeys(name for share in shares for name in share.rows)
         return _total(shares), {name: _joined(name, shares) for name in names}
@@ -128,6 +130,7 @@ class Evaluator:
         if not isinstance(values, dict):
             raise UserError(f"{type(self.task).__name__}.evaluate must return a dict, not {type(values).__name__}")
         results = {name: as_result(name, value, self.task) for name, value in values.items()}
+        wait_for_all()
         return from_each_process(results if self.accelerator.is_main_process else {})[0]  # all must agree on the best
 
     def state_dict(self) -> dict[str, Any]:

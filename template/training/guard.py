@@ -44,7 +44,8 @@ class Guard:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # compat: begin
         state.setdefault("bad_phases", {"": state.get("bad_steps", 0)})
+        state.setdefault("fp16", state["loss_scale"] != 1)
         # compat: end
         self.good_steps, self.bad_phases = state["good_steps"], state["bad_phases"]
-        if self.fp16 and state.get("fp16", True):
+        if self.fp16 and state["fp16"]:
             self.loss_scale = state["loss_scale"]

@@ -1,6 +1,8 @@
 """The loaders of a task's splits."""
 
 import math
+import multiprocessing
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,10 @@ import torch
 from torch import nn
 
 from ..config.schema import Data, Eval, Train
-from ..data.arrays import Arrays
-from ..data.checksums import checksum
 from ..data.feed import Feed, is_iterable_only
 from ..data.loader import Endless, Loader, Loading
 from ..task import Task, overrides
-from ..utils import UserError, get_world_size, warn
+from ..utils import UserError, get_world_size
 from ..utils.console import note
 from ..utils.seeds import derive_seed, has_drawn_since, reseed
 
@@ -37,7 +37,7 @@ def training_loader(
     task: Task, dataset: Any, train: Train, data: Data, seed: int, device: torch.device
 ) -> tuple[Loader, int | None]:
     """Also returns the examples that train.epochs asks for."""
-    settings = Loading(seed, "train", train.batch_size, train.micro_batch_size, data.workers)
+    settings = Loading(seed, "train", train.batch_size, train.micro_batch_size, data.workers, spawns=_spawns(data))
     if is_iterable_only(dataset):
         dataset = Feed(dataset, lambda: task.dataset("train"), seed, device)
         if data.workers:
@@ -93,8 +93,15 @@ def evaluation_loaders(
         shuffled = np.random.RandomState(derive_seed(seed, "sample", split)).permutation(len(dataset))
         orders.append(np.sort(shuffled[: settings.max_examples]))
     micro_batch_size = None if settings.batch_size else train.micro_batch_size
-    loading = Loading(seed, split, settings.batch_size or train.batch_size, micro_batch_size, data.workers)
+    batch_size = settings.batch_size or train.batch_size
+    loading = Loading(seed, split, batch_size, micro_batch_size, data.workers, spawns=_spawns(data))
     return [Loader(dataset, loading._replace(total=len(each)), _collate(task), [each].__getitem__) for each in orders]
+
+
+def _spawns(data: Data) -> bool:
+    if data.worker_start == "auto":
+        return sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return data.worker_start == "spawn"
 
 
 def _collate(task: Task) -> Any:
@@ -106,14 +113,3 @@ def _check(dataset: Any, split: str) -> None:
         raise UserError(f'dataset("{split}") must have a length and an index, but is a {type(dataset).__name__}')
     if len(dataset) == 0:
         raise UserError(f"the {split} data is empty")
-    if type(dataset) in (Arrays, list):
-        return
-    seen = set()
-    for _ in range(6):  # so that a coin flip shows too
-        reseed(0)
-        seen.add(checksum(dataset[0]))
-    if len(seen) > 1:
-        warn(
-            f"the {split} dataset has its own generator: an example differs when it is fetched again under one seed. "
-            "Workers would repeat its draws, and a resume replay them. Draw from torch, np.random or random themselves."
-        )

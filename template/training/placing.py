@@ -14,7 +14,7 @@ from ..task import Task
 from ..utils import get_world_size
 from ..utils.console import note
 from ..utils.paging import MustBeInStep, Pager
-from ..utils.rendezvous import main_first
+from ..utils.rendezvous import main_first, wait_for_all
 from ..utils.weights import named_tensors
 from .launcher import read_layout
 from .modes import begin_training
@@ -63,6 +63,7 @@ class Placement:
         if self.is_whole:
             begin_training(task.to(self.device))
             with_weights()
+            wait_for_all()
         if layout.recomputes:
             recompute_blocks(task)
         if layout.fsdp:

@@ -123,5 +123,5 @@ class Buffers:
             self.has_warned = True
             warn(
                 f"the processes have different values in the buffer {', '.join(names)}, and the main one's replace "
-                "the others' at each step. To update a buffer from the whole batch, use template.utils.gather."
+                "the others' at each step. To update a buffer from the whole batch, use `gather`."
             )

@@ -12,11 +12,12 @@ from .gradients import AutoGradClipper, GradClipper, get_grad_norm
 from .instantiation import instantiate
 from .measures import AverageMeter, get_param_count, reduce_loss
 from .processes import get_rank, get_world_size, is_distributed, is_main_process, world_info_from_env
-from .runs import create_run_dir, init_wandb, save_config
+from .runs import create_run_dir, save_config
 from .schedules import LerpFloat, LerpTensor, cosine_lr, wsd_lr
 from .seeds import set_seed
 from .targets import EMA, FreezeParameters, WeightEMA, soft_update
 from .timing import GlobalTimer, exclude_from_timer
+from .wandb_runs import init_wandb
 from .weights import load_model, save_model
 from .yaml_files import load_config_from_yaml
 

@@ -1,5 +1,6 @@
 """What a script prints, only from the main process."""
 
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,17 +8,25 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from .processes import is_main_process
+from .processes import is_main_process, world_info_from_env
 
 T = TypeVar("T")
 tqdm.monitor_interval = 0  # no thread
 
 
 def say(text: str, file: Any = None) -> None:
-    if is_main_process():
-        with suppress(OSError):  # a closed terminal must not cost the checkpoint
-            tqdm.write(text, file or sys.stdout)
-            (file or sys.stdout).flush()
+    if is_main_process() and world_info_from_env()[1] == 0:  # before they have met, each process is a main one
+        file = file or sys.stdout
+        try:
+            tqdm.write(text, file)
+            file.flush()
+        except OSError:  # a closed terminal or pipe must not cost the checkpoint
+            silence(file)
+
+
+def silence(file: Any) -> None:
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), file.fileno())
 
 
 def warn(text: str) -> None:

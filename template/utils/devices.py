@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
+from .addresses import master_address
 from .errors import UserError
+from .gpus import require_own_devices, require_usable_gpus
 from .processes import LAUNCHERS, world_info_from_env
-from .rendezvous import DEFAULT_TIMEOUT, job_store, master_address
+from .rendezvous import DEFAULT_TIMEOUT, job_store, meet
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -42,6 +44,8 @@ def init_distributed(timeout: float = DEFAULT_TIMEOUT, cpu: bool = False, **kwar
     local_rank, rank, world_size = world_info_from_env()
     cpu = cpu or cpu_was_asked_for()
     _require_same_state(cpu, kwargs.get("mixed_precision"))
+    if not cpu:
+        require_usable_gpus()
     if world_size == 1:
         # For several processes, Accelerate's one-process launcher sets a port and then starts one all the same.
         if "ACCELERATE_USE_CPU" in env and "MASTER_PORT" in env.keys() - psutil.Process(os.getppid()).environ().keys():
@@ -63,7 +67,10 @@ def init_distributed(timeout: float = DEFAULT_TIMEOUT, cpu: bool = False, **kwar
         torch.set_num_threads(1)
     if not cpu:  # SLURM may show each task only its own GPU
         env["LOCAL_RANK"] = str(local_rank % torch.cuda.device_count())
-    PartialState(cpu, store=job_store(timeout), rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
+    if not torch.distributed.is_initialized():
+        meet(timeout)
+        require_own_devices(None if cpu else int(env["LOCAL_RANK"]), kwargs.get("mixed_precision"))
+        PartialState(cpu, store=job_store(), rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
     accelerator = Accelerator(cpu=cpu, **kwargs)
     env["LOCAL_RANK"] = str(local_rank)
     if accelerator.num_processes != world_size:

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import json
 import os
 import re
@@ -17,11 +18,12 @@ import torch
 import torch.distributed as dist
 
 from . import rendezvous, stopping
-from .errors import RunError, UserError
+from .errors import RunError, UserError, cause_of
 from .processes import is_distributed, is_main_process, world_info_from_env
 
 PATIENCE = 5.0  # seconds to spend on telling the other processes
-LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|NCCL|Timed out waiting")
+LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|Timed out waiting")
+LONGEST_CAUSE = 3000  # characters
 
 
 class Failure(NamedTuple):
@@ -38,6 +40,8 @@ def run_script(main: Callable[[], Any]) -> None:
     """Runs `main` as the whole of this process's work."""
     gc.set_threshold(50_000)  # the default of 700 slows the imports that are still to come
     stopping.own_the_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that takes only ASCII
     finished = threading.Event()
     watchdog = threading.Thread(target=_watch, args=[finished], daemon=True)
     if world_info_from_env()[2] > 1:
@@ -74,29 +78,44 @@ def on_failure(clean_up: Callable[[Failure], Any]) -> Iterator[None]:
 
 def diagnose(error: BaseException) -> Failure:
     _, rank, world_size = world_info_from_env()
-    first_line = str(error).partition("\n")[0]
     if isinstance(error, UserError | RunError | ConnectionError):
-        return Failure(2 if isinstance(error, UserError) else 1, str(error))
-    # torch gives these two faults no type of their own on a CPU.
-    if isinstance(error, torch.OutOfMemoryError) or re.search("can't allocate memory|out of memory", first_line):
-        advice = "Lower train.micro_batch_size, which leaves the result as it is."
-        return Failure(1, f"out of memory. {advice} ({first_line})")
-    if world_size > 1 and (isinstance(error, dist.DistError) or LOST_PEER.search(first_line)):
-        lost = f"rank {rank} lost contact with another process, which died, hangs or cannot be reached."
-        advice = "Check the other machines' logs and the network; distributed.timeout sets the wait."
-        return Failure(1, f"{lost} {advice} ({first_line[:200]})")
+        return Failure(2 if isinstance(error, UserError) else 1, _shortened(str(error)))
+    cause = _shortened(cause_of(error))
+    # torch gives these faults no type of their own.
+    if "NCCL" in cause:
+        return Failure(1, f"on rank {rank}: {cause} To see more, set NCCL_DEBUG=INFO.")
+    if isinstance(error, torch.OutOfMemoryError) or re.search("can't allocate memory|out of memory", cause):
+        return Failure(1, f"out of memory. Lower train.micro_batch_size, which leaves the result as it is. ({cause})")
+    if world_size > 1 and (isinstance(error, dist.DistError) or LOST_PEER.search(cause)):
+        return Failure(1, f"{rendezvous.lost_contact()} ({cause})")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return Failure(1, f"{error}. Make room, and run the same command to continue.")
     where = f"on rank {rank}: " if world_size > 1 else ""
-    return Failure(1, f"{where}{type(error).__name__}: {first_line}", "".join(traceback.format_exception(error)))
+    return Failure(1, f"{where}{type(error).__name__}: {cause}", "".join(traceback.format_exception(error)))
+
+
+def _shortened(text: str) -> str:
+    half = LONGEST_CAUSE // 2
+    return text if len(text) <= LONGEST_CAUSE else f"{text[:half]} [...] {text[-half:]}"
 
 
 def _watch(finished: threading.Event) -> None:
     """A process that waits in a collective would not notice that another has failed."""
-    with suppress(dist.DistError):
-        while not finished.wait(0.5):
+
+    def look() -> None:
+        try:
+            rendezvous.show_life()
             if rendezvous.has_failure():
-                _fail(Failure(1, "another process failed"), can_meet=True)
+                news.set()
+        except dist.DistError:  # the launcher has died, and its store with it
+            finished.set()
+
+    news = threading.Event()
+    while not finished.wait(0.5):
+        if not _at_most(rendezvous.timeout + PATIENCE, look):
+            _fail(Failure(1, rendezvous.lost_contact()), can_meet=False)
+        if news.is_set():
+            _fail(Failure(1, "another process failed"), can_meet=True)
 
 
 def _fail(own: Failure, can_meet: bool) -> NoReturn:
@@ -106,7 +125,7 @@ def _fail(own: Failure, can_meet: bool) -> NoReturn:
 
     def agree() -> None:
         with suppress(RunError):
-            rendezvous.job_store(PATIENCE * 6)  # a mistake in the config comes before the processes have met
+            rendezvous.meet(PATIENCE * 6)  # a mistake in the config comes before the processes have met
         first[:] = json.loads(rendezvous.job_store().compare_set("failure", "", json.dumps(first)))
 
     if together := world_size > 1 and can_meet:
@@ -139,8 +158,8 @@ def _meet(place: str, wait: bool) -> None:
     _at_most(PATIENCE, arrive)
 
 
-def _at_most(seconds: float, work: Callable[[], None]) -> None:
-    """The store has no timeouts for a link that is down."""
+def _at_most(seconds: float, work: Callable[[], None]) -> bool:
+    """Whether the work ended in time. The store has no timeouts for a link that is down."""
 
     def attempt() -> None:
         with suppress(Exception):
@@ -149,3 +168,4 @@ def _at_most(seconds: float, work: Callable[[], None]) -> None:
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(seconds)
+    return not thread.is_alive()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .processes import from_each_process
-from .shards import is_sharded, local_part
+from .shards import is_sharded, local_part, shards_of
 
 M = TypeVar("M", bound=nn.Module)
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -48,5 +48,5 @@ def frozen_checksum(model: nn.Module) -> str | None:
     sums = torch.stack([part.view(INTEGERS[part.element_size()]).sum() for part in parts]).tolist()
     if any(map(is_sharded, tensors)):
         by_tensor = zip(tensors, *from_each_process(sums), strict=True)
-        sums = [sum(own[: each.device_mesh.shape[-1] if is_sharded(each) else 1]) for each, *own in by_tensor]  # type: ignore[attr-defined]
+        sums = [sum(own[: shards_of(tensor)]) for tensor, *own in by_tensor]
     return hashlib.sha256(str([each % 2**64 for each in sums]).encode()).hexdigest()[:16]

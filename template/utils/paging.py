@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from .processes import get_rank
-from .rendezvous import from_all
+from .rendezvous import wait_for_all
 from .shards import Stored, rows_of
 
 SMALL_MODEL, SMALL_PARAMETER = 64 << 20, 64 << 10  # bytes
@@ -91,7 +91,7 @@ class Pager(TorchFunctionMode):
 
     def _send_away(self, but: list[Any]) -> None:
         if not self.away:
-            from_all(lambda: None)  # a collective would not wait for a process that took long to get here
+            wait_for_all()
         for key, parameter in list(self.in_use.items()):
             storage = parameter.untyped_storage()
             is_alone_in_it = parameter.is_contiguous() and parameter.nbytes == storage.nbytes() and storage.resizable()

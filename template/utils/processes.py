@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -24,10 +25,20 @@ def world_info_from_env() -> tuple[int, int, int]:
     for names in LAUNCHERS:
         if all(os.environ.get(name) for name in names):
             local_rank, rank, world_size = (int(os.environ[name]) for name in names)
-            # An sbatch script has the variables of task 0, but only srun starts the other tasks.
-            alone = names[-1] == "SLURM_NTASKS" and rank == 0 and "SLURM_STEP_ID" not in os.environ
-            return (0, 0, 1) if alone else (local_rank, rank, world_size)
+            is_alone = names[0] == "SLURM_LOCALID" and rank == 0 and _is_in_a_slurm_shell(names[-1])
+            return (0, 0, 1) if is_alone else (local_rank, rank, world_size)
     return 0, 0, 1
+
+
+def _is_in_a_slurm_shell(counted_by: str) -> bool:
+    """An sbatch script and the shell of `srun --pty` have the variables of task 0, but nobody starts the others."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return counted_by == "SLURM_NTASKS" and "SLURM_STEP_ID" not in os.environ
+    try:  # an srun that is typed in that shell passes the port on, but its tasks have no terminal
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    except (KeyError, psutil.Error):
+        return True
 
 
 def get_rank() -> int:

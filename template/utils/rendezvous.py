@@ -1,76 +1,127 @@
 """How the processes of a job find each other, and pass small messages outside the process group."""
 
-import functools
 import itertools
 import json
 import os
-import re
+import secrets
+import socket
+import sys
+import threading
 import time
-import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
 
-from .errors import RunError, UserError
+from .addresses import master_address
+from .errors import RunError, cause_of
 from .processes import from_each_process, is_distributed, is_main_process, world_info_from_env
+from .stopping import owns_the_process
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
+QUIET_WAIT = 10.0  # seconds; a longer one says what it is for
+timeout = DEFAULT_TIMEOUT
 _messages = itertools.count()
 _store: dist.Store | None = None
 
 
-@functools.cache
-def master_address() -> tuple[str, int]:
-    env = os.environ
-    # All processes of a job work out the same port, and another job gets another.
-    names = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
-    job = "/".join(env[name] for name in names if name in env) or str(os.getppid())
-    port = int(env.get("MASTER_PORT") or 15000 + zlib.crc32(job.encode()) % 15000)
-    if env.get("MASTER_ADDR"):
-        return env["MASTER_ADDR"], port
-    world_size = world_info_from_env()[2]
-    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "")
-    local_size = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") or env.get("MPI_LOCALNRANKS")
-    if int(local_size or world_size) == world_size and not re.search(r"[,\[]", nodes):
-        return "127.0.0.1", port
-    if nodes:
-        return re.sub(r"\[(\d+)[^]]*]", r"\1", nodes).split(",")[0], port
-    if mpirun_host := re.search(r"tcp://([\d.]+)", env.get("OMPI_MCA_orte_hnp_uri", "")):
-        return mpirun_host[1], port
-    raise UserError("this job spans machines: set MASTER_ADDR to the machine of rank 0, and MASTER_PORT, on all")
-
-
-def job_store(timeout: float = DEFAULT_TIMEOUT) -> dist.Store:
-    """The job's key-value store. The first call waits until every process has come."""
-    global _store
+def meet(seconds: float) -> None:
+    """Waits until every process has come, and makes the job's store."""
+    global timeout
     if _store is not None:
-        return _store
-    _, rank, world_size = world_info_from_env()
-    (host, port), wait = master_address(), timedelta(seconds=timeout)
+        return
+    timeout = seconds
+    reminder = threading.Timer(min(QUIET_WAIT, timeout / 2), _say_who_is_missing)
+    reminder.daemon = True
+    reminder.start()
+    try:
+        _join(_connect())
+    finally:
+        reminder.cancel()
+
+
+def _connect() -> dist.Store:
+    rank, (host, port) = world_info_from_env()[1], master_address()
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        server = dist.TCPStore(host, port, is_master=serves, timeout=wait, wait_for_workers=False)
+        return dist.TCPStore(host, port, None, serves, timedelta(seconds=timeout), wait_for_workers=False)
     except dist.DistError as error:
         problem = "cannot listen" if serves else "cannot reach rank 0"
         raise ConnectionError(
             f"rank {rank} {problem} at {host}:{port}. Check that rank 0 started, MASTER_ADDR, MASTER_PORT and the "
-            f"firewall. ({str(error).splitlines()[0]})"
+            f"firewall. ({cause_of(error)})"
         ) from None
-    # torchrun keeps its store when it restarts us, with the last attempt's keys in it.
-    _store = store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
-    store.set(f"here/{rank}", "")
-    if store.add("arrivals", 1) == world_size:
-        store.set("everyone", "")
-    if not wait_for("everyone", timeout):
-        missing = ", ".join(str(other) for other in range(world_size) if not store.check([f"here/{other}"]))
-        raise RunError(
-            f"rank {missing} of {world_size} did not arrive at {host}:{port} within {timeout:g} s. Check that its "
-            "machine started the same command and can reach that address; distributed.timeout sets the wait."
-        )
-    return store
+
+
+def _join(server: dist.Store) -> None:
+    """A launcher keeps its store when it restarts us, and each machine counts its own restarts. So rank 0 names each
+    attempt, and tells that name to whoever greets it."""
+    global _store
+    rank, name = world_info_from_env()[1], secrets.token_hex(8)
+
+    def welcome_the_rest() -> bool:
+        missing = _missing()
+        for other in missing:
+            if server.check([f"hello/{other}"]):
+                server.set(f"welcome/{server.get(f'hello/{other}').decode()}", name)
+        return not missing
+
+    if rank > 0:
+        server.set(f"hello/{rank}", name)
+        if not poll(lambda: server.check([f"welcome/{name}"]), timeout):
+            raise ConnectionError(f"rank 0 did not arrive within {timeout:g} s. {_advice()}")
+        name = server.get(f"welcome/{name}").decode()
+    _store = dist.PrefixStore(name, server)
+    _store.set(f"life/{rank}", "0" if owns_the_process() else "")  # only a script goes on to `show_life`
+    if rank > 0:
+        wait_for("everyone")
+    elif poll(welcome_the_rest, timeout):
+        _store.set("everyone", "")
+    else:
+        raise RunError(f"{_named(_missing())} did not arrive within {timeout:g} s. {_advice()}")
+
+
+def _missing() -> list[int]:
+    return [rank for rank in range(world_info_from_env()[2]) if not job_store().check([f"life/{rank}"])]
+
+
+def _named(ranks: list[int]) -> str:
+    return f"rank {', '.join(map(str, ranks))} of {world_info_from_env()[2]}"
+
+
+def _advice() -> str:
+    host, port = master_address()
+    return (
+        f"Every rank must run the same command and reach {host}:{port}; distributed.timeout sets the wait. "
+        "To train in this process alone, put RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 before the command."
+    )
+
+
+def _say_who_is_missing() -> None:
+    if (rank := world_info_from_env()[1]) == 0 or _store is None:
+        missing = _named([0] if _store is None else _missing())
+        print(f"rank {rank} on {socket.gethostname()} waits for {missing}. {_advice()}", file=sys.stderr, flush=True)
+
+
+def job_store() -> dist.Store:
+    if _store is None:
+        raise ConnectionError("the processes have not met")
+    return _store
+
+
+def lost_contact() -> str:
+    return (
+        f"rank {world_info_from_env()[1]} lost contact with another process, which died, hangs or cannot be reached. "
+        "Check the other machines' logs and the network; distributed.timeout sets the wait."
+    )
+
+
+def show_life() -> None:
+    if _store is not None:
+        _store.set(f"life/{world_info_from_env()[1]}", str(time.monotonic()))
 
 
 def has_met() -> bool:
@@ -89,16 +140,28 @@ def job_has_failed() -> bool:
         return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
-def wait_for(key: str, timeout: float = float("inf")) -> bool:
-    """Whether the key came in time. Gives up when another process reports a failure."""
-    store, start = job_store(), time.monotonic()
-    while not store.check([key]):
-        if has_failure():
-            raise RunError("another process failed")
-        if (waited := time.monotonic() - start) > timeout:
+def poll(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    """Whether the condition came true in time. Time in which the job is suspended does not count."""
+    waited = 0.0
+    while not condition():
+        if waited > seconds:
             return False
-        time.sleep(min(1, 0.001 + waited / 20))
+        time.sleep(pause := min(1, 0.001 + waited / 20))
+        waited += pause
     return True
+
+
+def wait_for(key: str) -> None:
+    """For as long as it takes, provided that no process fails or stops showing life."""
+    store, before = job_store(), set[bytes]()
+    while not poll(lambda: store.check([key]) or has_failure(), timeout):
+        ranks = [rank for rank in range(world_info_from_env()[2]) if store.check([f"life/{rank}"])]
+        now = {b"%d/%s" % (rank, sign) for rank in ranks if (sign := store.get(f"life/{rank}"))}
+        if now & before:
+            raise RunError(lost_contact())
+        before = now
+    if not store.check([key]):
+        raise RunError("another process failed")
 
 
 def from_main(compute: Callable[[], T]) -> T:
@@ -122,14 +185,22 @@ def from_all(compute: Callable[[], T]) -> list[T]:
         return from_each_process(compute())
     key = f"message/{next(_messages)}"
     _store.append(key, json.dumps(compute()) + "\n")  # type: ignore[attr-defined]
-    if _store.add(f"{key}/count", 1) == dist.get_world_size():
+    if _store.add(f"{key}/count", 1) == world_info_from_env()[2]:
         _store.set(f"{key}/all", "")
     wait_for(f"{key}/all")
     return [json.loads(line) for line in _store.get(key).splitlines()]
+
+
+def wait_for_all() -> None:
+    """After work that may take one process far longer than the others, for which a collective would not wait."""
+    with suppress(dist.DistError):  # the launcher's store is gone, but the run can still save
+        from_all(lambda: None)
 
 
 def main_first(compute: Callable[[], T]) -> T:
     """Runs `compute` on the main process and only then on the others, which find its caches full."""
     results: list[T] = []
     from_main(lambda: results.append(compute()))
-    return results[0] if results else compute()
+    result = results[0] if results else compute()
+    wait_for_all()
+    return result

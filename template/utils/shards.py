@@ -22,6 +22,10 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def shards_of(tensor: Any) -> int:
+    return tensor.device_mesh.shape[-1] if is_sharded(tensor) else 1
+
+
 def replicas_of(tensor: Any) -> int:
     """How many processes hold the same part of a sharded tensor."""
     return tensor.device_mesh.size() // tensor.device_mesh.shape[-1]

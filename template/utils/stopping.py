@@ -13,7 +13,10 @@ from pathlib import Path
 
 import psutil
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+from .console import silence
+
+OURS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (*OURS, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2, signal.SIGXCPU)
 _is_script, _asked_early = threading.Event(), threading.Event()
 
 
@@ -21,6 +24,13 @@ def own_the_process() -> None:
     """For a script, as opposed to a notebook. SIGTERM and SIGINT still end it at once, until there is work to save."""
     _is_script.set()
     signal.signal(signal.SIGUSR1, lambda *_: _asked_early.set())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])  # which the package held back during the imports
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Without those that `nohup` ignores, or that the user's code has a use for."""
+    return [each for each in STOP_SIGNALS if each in OURS or signal.getsignal(each) == signal.SIG_DFL]
 
 
 def owns_the_process() -> bool:
@@ -32,6 +42,7 @@ class Stop:
         self.started, self.time_limit = time.monotonic(), time_limit
         self.asked = False
         self.parent, self.command = int(os.environ.get("SWEEP_PID") or os.getppid()), launch_command()
+        self.terminals = [file for file in (sys.stdout, sys.stderr) if file.isatty()]
         self._interrupted = math.inf
         self._undo = ExitStack()
 
@@ -43,7 +54,7 @@ class Stop:
     def listen(self) -> None:
         if threading.current_thread() is not threading.main_thread():  # only that one gets signals
             return
-        for each in STOP_SIGNALS:
+        for each in stop_signals():
             self._undo.callback(signal.signal, each, signal.signal(each, self._ask) or signal.SIG_DFL)
         if owns_the_process():
             reader, writer = os.pipe()
@@ -59,6 +70,9 @@ class Stop:
 
     def _ask(self, received: int, _: object) -> None:
         self.asked = True
+        for file in (sys.stdout, sys.stderr) if received == signal.SIGHUP else ():
+            if file in self.terminals and not file.isatty():  # it has hung up, and the task's own `print` would raise
+                silence(file)
         if not owns_the_process() and self._insists(received):
             raise KeyboardInterrupt
 

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from .files import replacing
-from .rendezvous import from_main
+from .rendezvous import wait_for_all
 from .shards import is_sharded, whole
 
 
@@ -36,12 +36,12 @@ def write_in_turn(tensors: dict[str, Tensor], path: Path, metadata: dict[str, st
             file.write(len(text).to_bytes(8, "little") + text)
         for tensor in (tensors.pop(name).detach() for name in names):
             if is_sharded(tensor):
-                from_main(lambda: None)  # a collective would not wait for a slow disk
+                wait_for_all()  # the disk may be slow
                 tensor = whole(tensor)
             if is_writer:
                 file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     if has_shards:
-        from_main(lambda: None)
+        wait_for_all()
 
 
 @functools.cache

@@ -1,7 +1,12 @@
 """The real SLURM, the real mpirun, and a real link between two hosts."""
 
 import json
+import os
+import pty
 import re
+import select
+import subprocess
+import time
 
 import pytest
 
@@ -87,22 +92,17 @@ def test_other_launchers_match_one_process(words, run, tmp_path):
     assert_close(run, tmp_path / "one")
 
 
+def on_both(hosts, run, settings, **env):
+    flags, env = ["--main_process_ip=10.77.0.1", "--machine_rank"], env | {"GLOO_SOCKET_IFNAME": "wire"}
+    commands = [["ip", "netns", "exec", host, *launcher("multi_node", *flags, rank)] for rank, host in enumerate(hosts)]
+    return [Job(*words, *settings, f"run.dir={run}", processes=None, env=env) for words in commands]
+
+
 def test_two_hosts_match_one_process_and_survive_a_cut_link(run, tmp_path):
     settings = [TOY, "task.step_seconds=0.1", "distributed.timeout=10"]
 
-    def on_both(folder):
-        flags = ["--main_process_ip=10.77.0.1", "--machine_rank"]
-        return [
-            Job(
-                *["ip", "netns", "exec", host, *launcher("multi_node", *flags, rank), *settings, f"run.dir={folder}"],
-                processes=None,
-                env={"GLOO_SOCKET_IFNAME": "wire"},
-            )
-            for rank, host in enumerate(hosts)
-        ]
-
     with services.two_hosts() as hosts:
-        jobs = on_both(run)
+        jobs = on_both(hosts, run, settings)
         jobs[0].reach(run, 12)
         services.sh(f"ip -n {hosts[1]} link set wire down")
         for job in jobs:
@@ -110,9 +110,33 @@ def test_two_hosts_match_one_process_and_survive_a_cut_link(run, tmp_path):
             assert result.statuses != [0] and "lost contact with another process" in result.err
         assert summary(run)["status"] == "failed"
         services.sh(f"ip -n {hosts[1]} link set wire up")
-        for job in on_both(run):
+        for job in on_both(hosts, run, settings):
             job.wait().ok()
     train(tmp_path / "one", *settings).ok()
     train(tmp_path / "unbroken", *settings, processes=2).ok()
     assert_close(run, tmp_path / "one")
     assert outcome(run) == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(("typed", "processes"), [("python", 1), ("srun --overlap -n2 python", 2)])
+def test_an_interactive_shell_trains_at_once(typed, processes, slurm, run):
+    ours, theirs = pty.openpty()
+    words = ["srun", "-n2", "--pty", "bash", "--norc"]
+    shell = subprocess.Popen(words, env=os.environ | slurm, preexec_fn=lambda: os.login_tty(theirs))
+    try:
+        os.write(ours, f"{typed} train.py {TOY} run.dir={run}; exit\n".encode())
+        deadline = time.monotonic() + 90
+        while shell.poll() is None and time.monotonic() < deadline:
+            if select.select([ours], [], [], 0.2)[0]:
+                print(os.read(ours, 9999).decode(errors="replace"), end="")
+    finally:
+        shell.terminate()
+    assert (summary(run)["status"], summary(run)["world_size"]) == ("finished", processes)
+
+
+def test_a_second_machine_that_is_slow_to_prepare_its_data_joins_the_run(run):
+    settings = [TOY, "task._target_=tests.system.mishaps.SlowOnOne", "distributed.timeout=10"]
+    with services.two_hosts() as hosts:
+        for job in on_both(hosts, run, settings, SLOW_IN="dataset", SLOW_RANK="1", SLOW_FOR="25"):
+            result = job.wait().ok()
+    assert "pausing in dataset" in result.out and summary(run)["status"] == "finished"

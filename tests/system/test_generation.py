@@ -68,7 +68,7 @@ def test_every_way_in_gives_the_same_files(repository, tmp_path):
     assert from_wheel.pop("deep_sea/tasks/mine.py") and from_wheel == files  # a wheel has what it was built from
     assert "private" not in files.values() and "deep_sea/task.py" in files
     assert not re.search(
-        "cookiecutter|accelerate.template|generator: (begin|end)|template[./]", "".join(files.values())
+        "cookiecutter|accelerate.template|generator: (begin|end)|(?<!\\w)template(/|\\.\\w)", "".join(files.values())
     )
     assert "${{ github.ref }}" in files[".github/workflows/test.yml"]
     assert files["slurm/train.sbatch"] == (ROOT / "slurm/train.sbatch").read_text()
@@ -100,7 +100,7 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
     )
     assert bool(traces) == (examples == "all"), traces
     leftovers = re.findall(
-        r"compat|release 0\.1|pyarrow|import datasets|datasets[>=]|tables/|TableTask", "".join(files.values())
+        r"compat\b|release 0\.1|pyarrow|import datasets|datasets[>=]|tables/|TableTask", "".join(files.values())
     )
     assert bool(leftovers) == (examples != "blank"), leftovers
     for name, text in files.items():

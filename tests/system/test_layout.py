@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import os
 
 import numpy as np
 import pytest
@@ -117,7 +118,9 @@ def test_the_others_wait_for_preparation_longer_than_the_timeout(run):
 
 def test_processes_do_not_race_on_an_empty_cache(run, tmp_path):
     result = train(run, "train.steps=1", processes=3, env={"HF_DATASETS_CACHE": str(tmp_path / "cache")}).ok()
-    assert result.out.count("1,797 rows") == 1 and len(list(tmp_path.glob("cache/*/*/0.arrow"))) == 1
+    assert result.out.count("1,797 rows") == 1
+    train(tmp_path / "one", "train.steps=1", env={"HF_DATASETS_CACHE": str(tmp_path / "alone")}).ok()
+    assert sorted(os.listdir(tmp_path / "cache/prepared")) == sorted(os.listdir(tmp_path / "alone/prepared"))
 
 
 def test_a_late_batch_is_reached_without_fetching_the_earlier_ones():

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from template.config import load_config
+from template.data.records import Source
 from template.data.stream import Stream
 from template.run.checkpoint_format import is_intact
 from template.run.weights import load_task
@@ -118,8 +119,8 @@ def test_a_stream_resumed_three_times_gives_the_batches_of_an_unbroken_one(tmp_p
     assert resumed == unbroken and unbroken[:96] != unbroken[96:192] != sorted(unbroken[96:192])
     assert sorted(unbroken[:96]) == sorted(unbroken[96:192]) == list(range(4, 100))  # 4 are held out
 
-    stream, opened, shard = Stream(config), [], Stream._shard
-    monkeypatch.setattr(Stream, "_shard", lambda self, index: opened.append(index) or shard(self, index))
+    stream, opened, shard = Stream(config), [], Source.shard
+    monkeypatch.setattr(Source, "shard", lambda self, index: opened.append(index) or shard(self, index))
     next(stream.draws(2, [1000, 3, 0, 0]))
     assert len(opened) == 1
 

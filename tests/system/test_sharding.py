@@ -106,6 +106,7 @@ def test_a_checkpoint_that_is_latest_and_best_is_written_once(run):
     assert command("sha256sum", "-c", "SHA256SUMS", cwd=run / "best/step-10").ok().out.count("OK") == 3
 
 
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs Linux")
 def test_one_processs_disk_error_ends_all_with_its_cause(run):
     settings = [TOY, FSDP, "model.width=128", "task.step_seconds=0.02"]
     job = start(run, *settings, processes=2).reach(run, 12)

@@ -57,7 +57,7 @@ def test_loader_workers_end_with_a_killed_rank(run):
     rank, *workers = job.family()
     rank.kill()
     wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers))
-    assert len(workers) == 2
+    assert len(workers) == 4  # validation's stay alive
 
 
 def test_the_time_limit_is_for_one_launch(run):
@@ -103,6 +103,7 @@ def test_a_rank_that_never_arrives_is_named(run):
     result.refused("rank 2 of 3 did not arrive", status=1)
 
 
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs Linux")
 def test_a_disk_that_takes_no_more_ends_every_rank_and_loses_nothing(run, tmp_path):
     settings = [TOY, "model.width=128", "task.step_seconds=0.02"]
     job = start(run, *settings, processes=2).reach(run, 12)
