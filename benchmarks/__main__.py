@@ -5,12 +5,12 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import growth, loop_cost, memory, sac, time_to_loss
+from . import bookings, data_shapes, finetuning, frameworks, growth, loop_cost, memory, sac, time_to_loss
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument(
-    "--only", choices=["loop", "growth", "loss", "million", "sac", "memory"], help="the last three run only when named"
-)
+ON_REQUEST = {"data": data_shapes.run, "million": growth.million_steps, "memory": memory.run}
+ON_REQUEST |= {"finetune": finetuning.run, "bookings": bookings.run, "frameworks": frameworks.run}
+parser.add_argument("--only", choices=["loop", "growth", "loss", "sac", *ON_REQUEST], help="else the first three run")
 parser.add_argument("--repeats", type=int, default=3, help="the loop's cost is the best of so many")
 parser.add_argument("--text", type=Path, help="tiny Shakespeare, for the time to a loss")
 parser.add_argument("--baseline-seconds", type=float, help="nanoGPT's training time on this machine")
@@ -24,12 +24,10 @@ with tempfile.TemporaryDirectory() as cache:
         loop_cost.run(args.repeats)
     if args.only in (None, "growth"):
         growth.run()
-    if args.only == "memory":
-        memory.run()
+    if args.only in ON_REQUEST:
+        ON_REQUEST[args.only]()
     if args.only == "sac":
         sac.run(args.repeats)
-    if args.only == "million":
-        growth.million_steps()
     if args.only in (None, "loss") and args.text and args.against:
         time_to_loss.against(args.against, args.text, args.repeats)
     if args.only in (None, "loss") and args.text and args.baseline_seconds:

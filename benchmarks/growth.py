@@ -18,12 +18,12 @@ import torch
 from template.config import load_config
 from template.data.stream import Stream
 from template.run.checkpoints import Checkpoints
-from template.run.files import parse_row, read_json
+from template.run.files import parse_row
 from template.task import build_task
 from template.training.loaders import training_loader
 from template.utils import AutoGradClipper
 
-from .measuring import QUIET, ROOT, print_table, python, train
+from .measuring import QUIET, ROOT, print_table, python
 
 HEADER = ["what", "this", "against", "ratio"]
 
@@ -134,27 +134,6 @@ def watched(run: Path, *settings: str) -> list[tuple[float, float]]:
     return samples
 
 
-def table_size() -> list[list[Any]]:
-    found = []
-    with tempfile.TemporaryDirectory() as folder:
-        for rows in (1_000_000, 100_000):
-            values, table, run = (
-                np.random.default_rng().normal(size=(rows, 20)),
-                f"{folder}/{rows}.csv",
-                Path(folder, str(rows)),
-            )
-            header = ",".join([*(f"x{number}" for number in range(20)), "label"])
-            np.savetxt(table, np.c_[values, values.sum(1) > 0], "%.4g", ",", header=header, comments="")
-            memory = watched(run, f"data.path={table}", "train.steps=3000")
-            cold, warm = read_json(run / "summary.json"), train(f"data.path={table}", "train.steps=3000")[0]
-            prepared = (cold["wall_seconds"] - cold["train_seconds"]) - (warm["wall_seconds"] - warm["train_seconds"])
-            found.append([prepared, min(cold["train_seconds"], warm["train_seconds"]) / 3, *np.max(memory, 0).tolist()])
-    names = ["preparation, s", "step, ms", "peak resident memory, MB", "of that, not mapped files, MB"]
-    return [
-        compare(f"1,000,000 rows against 100,000: {name}", *pair) for name, *pair in zip(names, *found, strict=True)
-    ]
-
-
 def stream_rate() -> list[list[Any]]:
     """Each process reads all of a stream, so this is the most that a whole job can take from one."""
     rows = []
@@ -185,7 +164,5 @@ def million_steps() -> None:
 
 
 def run() -> None:
-    print_table(
-        HEADER, [*autoclip(), *late_batch(), *checkpoint_stall(), *replay_buffer_stall(), *start_up(), *table_size()]
-    )
+    print_table(HEADER, [*autoclip(), *late_batch(), *checkpoint_stall(), *replay_buffer_stall(), *start_up()])
     print_table(["characters in a row of a stream", "rows a second", "MB a second"], stream_rate())

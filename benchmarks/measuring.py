@@ -21,6 +21,17 @@ def python(*words: str, threads: int | None = None, processes: int = 1, root: Pa
     return done.stdout
 
 
+def python_with_peak(*words: str) -> tuple[str, float]:
+    """What it prints, and its peak of resident memory in MB."""
+    with tempfile.TemporaryFile("w+") as printed:
+        process = subprocess.Popen([sys.executable, *words], cwd=ROOT, stdout=printed)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"{words} failed")
+        printed.seek(0)
+        return printed.read(), usage.ru_maxrss * 1024 / 1e6
+
+
 def train(*settings: str, **options: Any) -> tuple[dict[str, Any], list[Any]]:
     """The summary and the metrics of a real run of train.py."""
     with tempfile.TemporaryDirectory() as run:

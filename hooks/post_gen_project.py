@@ -10,12 +10,12 @@ REPOSITORY = Path(json.loads(r"""[{{ repository() | jsonify }}]""")[0])
 PACKAGE, KIND = ANSWERS["package_name"], ANSWERS["examples"]
 
 FILES = """
-.github/workflows/test.yml .gitignore Makefile constraints.txt pyproject.toml
+.github/workflows/*.yml .gitignore Makefile constraints.txt pyproject.toml
 train.py eval.py export.py plan.py predict.py sweep.py report.py
 template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
 accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
 docs/cluster.md docs/evaluation.md docs/exactness.md docs/experiments.md docs/recipes.md docs/the-step.md
-docs/large-models.md docs/utilities.md docs/your-task.md
+docs/from-a-script.md docs/keys.md docs/large-models.md docs/utilities.md docs/your-task.md
 """
 # A project may lack these parts: their files, and in other files the lines from `PART: begin` to `PART: end`.
 PARTS = {
@@ -29,14 +29,20 @@ PARTS = {
     """,
     "readers": """
         template/tables/*.py template/tasks/table.py template/data/sources.py
-        template/data/grids.py template/data/hub.py template/data/lines.py template/data/records.py
+        template/data/cache.py template/data/formats.py template/data/grids.py
+        template/data/hub.py template/data/lines.py template/data/records.py
         template/data/stream.py tests/test_tables.py tests/test_readers.py docs/data.md
+    """,
+    "selftests": """
+        tests/toy.* tests/utils/*.py tests/test_config.py tests/test_flaws.py tests/test_gpu.py tests/test_study.py
+        tests/test_train.py
     """,
     "compat": "template/compat/*.py",
     "blank": "template/tasks/digits.py",
     "generator": "",
 }
-WANTED = {"all": ["examples", "readers", "compat"], "none": ["readers", "compat"], "blank": ["blank"]}[KIND]
+WITH_TABLES = ["readers", "selftests", "compat"]
+WANTED = {"all": ["examples", *WITH_TABLES], "none": WITH_TABLES, "blank": ["blank"]}[KIND]
 
 
 def files(patterns: str) -> set[Path]:

@@ -4,14 +4,9 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from . import launching
 
-settings.register_profile(
-    "quick", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("quick")
 HAS_GPU = torch.cuda.is_available()
 
 
@@ -23,6 +18,13 @@ def pytest_configure(config):
     os.environ.update(WANDB_CONFIG_DIR=scratch, WANDB_CACHE_DIR=scratch, NETRC=f"{scratch}/netrc")
     os.environ.pop("WANDB_API_KEY", None)
     torch.set_num_threads(1)
+    # selftests: begin
+    from hypothesis import HealthCheck, settings
+
+    quick = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
+    settings.register_profile("quick", suppress_health_check=list(HealthCheck), **quick)
+    settings.load_profile("quick")
+    # selftests: end
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,9 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+# selftests: begin
 TOY = "--config=tests/toy.yaml"
+# selftests: end
 # Each process is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
 PRELOADED = ["train", "torch._dynamo", "pytest"]

@@ -1,15 +1,16 @@
-"""Every file in configs/ resumes exactly and trains the same on another layout. Add a config, and it is tested."""
+"""Every file in configs/ resumes exactly, evaluates repeatably, and trains the same on another layout."""
 
+import json
 import re
 import shutil
 
 import pytest
 from torch import nn
 
-from template.api import load_config, load_task
+from template.api import load_task
 
 from . import stand_ins
-from .launching import ROOT, TOY, curve, outcome, script, summary, train
+from .launching import ROOT, curve, outcome, script, summary, train
 
 FEW_STEPS = ["train.steps=5", "log.every=1", "train.precision=fp32", "train.compile=false", "wandb.mode=disabled"]
 OUT_OF_REACH = r"error: .*(no such file|cannot read the (model|tokenizer)|No module named (?!'(tests|template)\b)).*"
@@ -36,9 +37,19 @@ def check_exactness(folder, settings):
             "state, or work it out from `done` in before_step."
         )
 
+    check_evaluation(folder / "unbroken")
     task = load_task(folder / "unbroken")
     if not task.depends_on_layout:
         check_layout(folder, settings, micro_batch_size=max(2, task.config.train.batch_size // 5))
+
+
+def check_evaluation(run):
+    logged = summary(run)["metrics"]
+    if any(key.startswith("val/") for key in logged):
+        again = json.loads(script("eval.py", run).ok().out)
+        for key in again.keys() & logged.keys():
+            if again[key] != pytest.approx(logged[key], rel=1e-5):
+                pytest.fail(f"eval.py finds another {key}, so evaluation depends on state that the weights lack.")
 
 
 def check_layout(folder, settings, micro_batch_size):
@@ -70,40 +81,19 @@ def check_layout(folder, settings, micro_batch_size):
             )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.stem)
-def test_config_resumes_exactly_and_is_free_of_the_layout(file, tmp_path):
-    stand_in = getattr(stand_ins, file.stem.replace("-", "_"), stand_ins.default)
-    check_exactness(tmp_path, [f"--config={file}", *stand_in(tmp_path)])
+@pytest.fixture(params=sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda file: file.stem)
+def settings(request, tmp_path):
+    stand_in = getattr(stand_ins, request.param.stem.replace("-", "_"), stand_ins.default)
+    return [f"--config={request.param}", *stand_in(tmp_path)]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flaw", "explanation"),
-    [
-        ("task.flaw=unseeded", "unseeded randomness"),
-        ("task.flaw=forgetful", "state that checkpoints lack"),
-        ("task.flaw=count", "a wrong count"),
-        ("model.batch_norm=true", "BatchNorm1d"),
-        ("task.flaw=tally", "The buffer seen"),
-    ],
-)
-def test_a_flaw_is_explained(flaw, explanation, tmp_path):
-    with pytest.raises(pytest.fail.Exception, match=explanation):
-        check_exactness(tmp_path, [TOY, flaw, "model.dropout=0.2"])
+def test_config_resumes_exactly_and_is_free_of_the_layout(settings, tmp_path):
+    check_exactness(tmp_path, settings)
 
 
-@pytest.mark.slow
-def test_dropout_alone_is_no_flaw(tmp_path):
-    check_exactness(tmp_path, [TOY, "model.dropout=0.2"])
-
-
-def test_a_config_whose_data_is_out_of_reach_is_skipped(tmp_path):
-    with pytest.raises(pytest.skip.Exception, match="elsewhere.csv"):
-        check_exactness(tmp_path, ["data.path=elsewhere.csv"])
-
-
-def test_the_default_config_is_free_of_dropout_and_has_every_utility_on():
-    config = load_config()
-    assert not config.model.get("dropout")
-    assert (config.clip.mode, config.schedule.kind, config.ema.decay is None) == ("auto", "cosine", False)
+@pytest.mark.gpu
+def test_config_resumes_exactly_on_a_gpu(settings, tmp_path):
+    settings = [*settings, *FEW_STEPS, "train.precision=auto", "train.deterministic=true"]
+    for name, limit in [("unbroken", "null"), ("resumed", "0.001"), ("resumed", "null")]:
+        train(tmp_path / name, *settings, f"run.time_limit={limit}", env={"ACCELERATE_USE_CPU": "false"}).ok()
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "unbroken")

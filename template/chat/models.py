@@ -10,9 +10,10 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from ..data.files import reading
+from ..data.formats import reading
 from ..utils import UserError, freeze_pretrained
 from ..utils.devices import dtype_named
+from ..utils.errors import cause_of
 from ..utils.paging import load_later, weights_can_wait, without_weights
 from ..utils.seeds import reseed
 
@@ -87,7 +88,7 @@ def with_lora(model: Any, rank: int, alpha: float | None, targets: list[str] | s
     try:
         model = peft.get_peft_model(freeze_pretrained(model), config, low_cpu_mem_usage=True)
     except ValueError as error:
-        raise UserError(f"task.lora_targets: {str(error).splitlines()[0][:300]}") from None
+        raise UserError(f"task.lora_targets: {cause_of(error)[:300]}") from None
     # The adapters are drawn only now, so that they are the same whether or not the base has its values yet.
     reseed(seed)
     for layer in model.modules():

@@ -42,7 +42,7 @@ class Run(Section):
 
 
 class Data(Section):
-    path: str | None = Field(None, description="A file, a folder, a glob or a Hub name (owner/name[:subset][@split]).")
+    path: str | None = Field(None, description="The data, which the task reads: a file, a folder or a glob.")
     target: str = Field("label", description="The column to predict.")
     val_path: str | None = Field(None, description="Validation data. Unset: a part of data.path is held out.")
     test_path: str | None = Field(None, description="The data of the split `test`.")
@@ -80,7 +80,7 @@ class Train(Section):
 
 class Schedule(Section):
     kind: Literal["cosine", "linear", "constant", "wsd", "none"] = Field(
-        "cosine", description="After warmup: cosine, linear, constant or wsd. With none the task sets the rates."
+        "cosine", description="The rate after warmup. wsd is flat and then falls. With none the task sets the rates."
     )
     warmup: float = Field(0.05, ge=0, description="Below 1, a share of training; from 1, a number of steps.")
     decay: float = Field(0.3, ge=0, le=1, description="For wsd, the share of training in which the rate falls.")

@@ -1,6 +1,5 @@
 """Prepared data, kept by content beside the datasets library's cache."""
 
-import hashlib
 import inspect
 import json
 import os
@@ -15,15 +14,11 @@ from filelock import FileLock
 
 from ..utils import UserError
 from ..utils.console import note
-from .files import remembered
+from .checksums import digest
+from .files import cache_root, remembered
 
 _remarks: ContextVar[list[str]] = ContextVar("remarks")
 _note_once = remembered(note)
-
-
-def cache_root() -> Path:
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(home, "datasets")).expanduser() / "prepared"
 
 
 def describe_cache() -> str:
@@ -32,10 +27,6 @@ def describe_cache() -> str:
         with suppress(OSError):  # another run is at work there
             size += sum(os.path.getsize(os.path.join(folder, name)) for name in names)
     return f"{size / 1e6:,.1f} MB in {cache_root()}" if size > 1e5 else ""
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
 def remark(text: str) -> None:
@@ -50,10 +41,7 @@ def cached(key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
     The code is part of the key, so that editing the preparation never leaves stale data in use.
     """
     package = Path(__file__).parents[1]
-    code = [Path(inspect.getfile(fill)), *sorted(package.glob("data/*.py"))]
-    # readers: begin
-    code += sorted(package.glob("tables/*.py"))
-    # readers: end
+    code = [Path(inspect.getfile(fill)), *sorted(package.glob("data/*.py")), *sorted(package.glob("tables/*.py"))]
     folder = cache_root() / digest([key, fill.__qualname__, [file.read_bytes() for file in code if file.exists()]])
     result = folder / ".result.json"
     try:

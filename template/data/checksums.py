@@ -1,6 +1,8 @@
-"""Tells whether examples are the same."""
+"""Tells whether examples, or settings, are the same."""
 
 import dataclasses
+import hashlib
+import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -24,3 +26,8 @@ def checksum(value: Any, so_far: int = 0) -> int:
     if hasattr(value, "__array_interface__") and not (array := np.asarray(value)).dtype.hasobject:
         return zlib.crc32(array.tobytes(), so_far)
     return so_far
+
+
+def digest(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -11,22 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..utils import UserError
-from ..utils.errors import cause_of
 
 T = TypeVar("T")
-SUFFIXES = {
-    "saved": ".arrow",
-    "images": ".png .jpg .jpeg .jpe .jfif .avif .bmp .gif .webp .tif .tiff .pgm .ppm",
-    "csv": ".csv .tsv .tab",
-    "json": ".jsonl .ndjson .json",
-    "parquet": ".parquet",
-    "text": ".txt .text .md",
-    "workbook": ".xlsx .xlsm .xls .ods",
-}
-FORMATS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 NOT_DATA = re.compile(r"(?i)(readme|license)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
-HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
 _remembered: ContextVar[dict[Any, Any]] = ContextVar("remembered")
 
 
@@ -53,7 +40,7 @@ def remembered(look: Callable[..., T]) -> Callable[..., T]:
 
 @remembered
 def find_files(path: str | None) -> list[Path]:
-    """The files of a file, a folder or a glob, in a fixed order, without run folders. None for a Hub name."""
+    """The files of a file, a folder or a glob, in a fixed order, without run folders."""
     if not path:
         raise UserError("data.path is not set")
     local = Path(path).expanduser()
@@ -65,8 +52,12 @@ def find_files(path: str | None) -> list[Path]:
     runs = [each for each in folders - {local, *local.parents} if is_run(each)]
     if files := [file for file in map(Path, names) if not any(map(file.is_relative_to, runs))]:
         return files
-    if HUB_NAME.fullmatch(path) and not format_of(local) and not local.parent.exists():
+    # readers: begin
+    from .formats import is_hub_name
+
+    if is_hub_name(path):
         return []
+    # readers: end
     raise UserError(f"{path}: {'the folder is empty' if local.is_dir() else 'no such file or folder'}")
 
 
@@ -74,44 +65,7 @@ def is_run(folder: Path) -> bool:
     return os.path.exists(folder / "task.json") and os.path.exists(folder / "config.yaml")
 
 
-def unpacked_name(file: Path) -> Path:
-    return file.with_suffix("") if file.suffix.lower() in COMPRESSED else file
-
-
-def format_of(file: Path) -> str | None:
-    return FORMATS.get(unpacked_name(file).suffix.lower())
-
-
-@remembered
-def find_data(path: str | None) -> tuple[str, list[Path]]:
-    """The format, and the files that have it. Notes and packed copies that lie beside the data do not count."""
-    files = find_files(path)
-    if len(files) < 2:
-        return (format_of(files[0]) or "text", files) if files else ("hub", [])
-    by_format: dict[str, list[Path]] = {}
-    for file in files:
-        is_copy = unpacked_name(file) != file and unpacked_name(file).exists()
-        if (kind := format_of(file)) and not is_copy and not NOT_DATA.fullmatch(file.name):
-            by_format.setdefault(kind, []).append(file)
-    kinds = [kind for kind in SUFFIXES if kind in by_format]
-    if not kinds or (kinds[0] not in ("saved", "images") and len(by_format.keys() - {"workbook"}) > 1):
-        found = " and ".join(kinds) or "no known kind of"
-        raise UserError(f"{path} holds {found} files: name the ones to use, as in '{Path(str(path), '*.csv')}'")
-    return kinds[0], by_format[kinds[0]]
-
-
-def other_files(path: str | None) -> list[Path]:
-    """Those beside the data of `find_data`, which only the user's task may read."""
-    data = set(find_data(path)[1])
-    return [file for file in find_files(path) if file not in data and not NOT_DATA.fullmatch(file.name)]
-
-
-@contextmanager
-def reading(path: str | Path | None) -> Iterator[None]:
-    """Turns whatever a reader raises into one line that names the data."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"cannot read {path}: {cause_of(error.__cause__ or error)}") from error
+def cache_root() -> Path:
+    """Beside the cache of Hugging Face's libraries, which people have already put where there is room."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(home, "datasets")).expanduser() / "prepared"

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..utils import UserError
 from .cache import remark
-from .files import format_of
+from .formats import format_of
 from .lines import MAX_LINE, read_lines
 
 SEPARATORS = ",;\t|"

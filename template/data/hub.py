@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..utils import is_main_process
-from .cache import cache_root, digest
-from .files import HUB_NAME, find_data, reading, remembered
+from .checksums import digest
+from .files import cache_root, remembered
+from .fingerprints import of_files
+from .formats import HUB_NAME, find_data, reading
 
 
 @remembered
@@ -29,6 +31,17 @@ def open_dataset(path: str, streaming: bool) -> Any:
         rows = datasets.load_from_disk(Path(path).expanduser())
         rows = rows["train"] if isinstance(rows, datasets.DatasetDict) else rows
         return rows.to_iterable_dataset(num_shards=min(len(rows), 64)) if streaming else rows
+
+
+def fingerprint(path: str | None, streaming: bool = False) -> str:
+    """Of the files that the readers use, or of what the Hub gave. A stream from the Hub has only its name."""
+    if files := find_data(path)[1]:
+        return of_files(tuple(files), streaming)
+    if streaming:
+        return str(path)
+    rows = open_dataset(path, False)
+    parts = [of_files((Path(each["filename"]),), False) for each in rows.cache_files]
+    return digest([parts, str(rows.split), len(rows)])
 
 
 def _from_hub(name: str, subset: str | None, split: str, revision: str | None, streaming: bool) -> Any:

@@ -12,7 +12,7 @@ from ..config import Config
 from ..utils import UserError
 from ..utils.console import progress_bar
 from .cache import cached, remark
-from .files import reading
+from .formats import reading
 from .hub import open_dataset
 from .records import OF_THE_LIBRARY, Source, require_columns
 from .splits import split_mask, split_source

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from ..utils import UserError
 from ..utils.errors import did_you_mean
 from .cache import remark
-from .files import find_data, other_files, reading
-from .fingerprints import fingerprint
+from .formats import find_data, other_files, reading
 from .grids import Grid, fold
-from .hub import open_dataset
+from .hub import fingerprint, open_dataset
 from .lines import read_lines
 
 OF_THE_LIBRARY = ("hub", "parquet", "saved")

@@ -12,9 +12,10 @@ import pyarrow as pa
 from ..config import Config
 from ..utils import UserError, strict_json
 from .cache import cached
-from .files import FORMATS, HUB_NAME, find_data, find_files, reading  # noqa: F401  (tasks import them from here)
-from .fingerprints import fingerprint, fingerprints_of  # noqa: F401
-from .hub import open_dataset
+from .files import find_files  # noqa: F401  (tasks import them from here)
+from .fingerprints import fingerprints_of
+from .formats import FORMATS, HUB_NAME, find_data, reading  # noqa: F401  (tasks import them from here)
+from .hub import fingerprint, open_dataset  # noqa: F401
 from .records import OF_THE_LIBRARY, Source, require_columns  # noqa: F401
 from .splits import held_out, split_mask, split_source  # noqa: F401
 

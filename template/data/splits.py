@@ -5,8 +5,12 @@ import numpy as np
 from ..config import Config
 from ..utils import UserError
 from ..utils.seeds import derive_seed
+
+# readers: begin
 from .cache import remark
 from .files import find_files
+
+# readers: end
 
 
 def held_out(rows: int, config: Config) -> np.ndarray:
@@ -21,21 +25,17 @@ def held_out(rows: int, config: Config) -> np.ndarray:
 
 
 def split_source(config: Config, split: str) -> str | None:
-    if split == "test" and config.data.test_path:
-        return _beside_training(config.data.test_path, "data.test_path")
-    if split == "test":
-        raise UserError("the split test needs data.test_path")
-    if split not in ("train", "val"):
+    data = config.data
+    if split not in ("train", "val", "test"):
         raise UserError(f"this task has the splits train, val and test, but no {split}")
-    if split == "val" and config.data.val_path:
-        return _beside_training(config.data.val_path, "data.val_path")
-    return config.data.path
-
-
-def _beside_training(path: str, key: str) -> str:
-    if "@" not in path and not find_files(path):
-        remark(f"{key} names no split, so it is the split `train` of {path}. For another, add @validation or @test")
-    return path
+    if split == "test" and not data.test_path:
+        raise UserError("the split test needs data.test_path")
+    own = {"train": None, "val": data.val_path, "test": data.test_path}[split]
+    # readers: begin
+    if own and "@" not in own and not find_files(own):
+        remark(f"data.{split}_path names no split, so it is `train` of {own}. For another, add @validation or @test")
+    # readers: end
+    return own or data.path
 
 
 def split_mask(config: Config, split: str, rows: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from ..utils import UserError
 from ..utils.console import progress_bar
 from .arrays import Batched
 from .cache import cached
-from .files import reading
+from .formats import reading
 from .records import Source
 
 PADDING = -100

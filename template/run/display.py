@@ -13,7 +13,6 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from ..data.cache import describe_cache
 from ..utils.console import has_terminal, say, say_table
 from ..utils.devices import cpu_was_asked_for
 
@@ -92,10 +91,14 @@ def say_header(
         device += f", {layout['threads']} thread{'s' * (layout['threads'] > 1)}"
     arithmetic = "{world_size} x {micro_batches} x {micro_batch_size}".format(**layout)
     sizes = [f"{name} {len(each):,}" for name, each in (datasets or {}).items() if isinstance(each, Sized)]
+    # readers: begin
+    from ..data.cache import describe_cache
+
+    say_table({"data cache": describe_cache()})
+    # readers: end
     say_table(
         {
             "examples": ", ".join(sizes),
-            "data cache": describe_cache(),
             "device": f"{device}, {layout['precision']}",
             "processes": f"{layout['world_size']} {layout['parallelism'] or ''}".strip(),
             "batch": f"{batch_size} in {arithmetic} (processes x micro-batches x most examples)",

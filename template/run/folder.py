@@ -52,6 +52,11 @@ class RunFolder:
             self.branch = branch = Path(config.run.branch_from).expanduser()
             from_main(lambda: require_intact(branch, "run.branch_from"))
 
+    @property
+    def start(self) -> Path | None:
+        """The checkpoint that this launch goes on from: the run's own, or its parent's."""
+        return self.checkpoint or self.branch
+
     @cached_property
     def source(self) -> dict[str, Any]:
         """The task.json of the run that the weights will come from, if any."""

@@ -37,7 +37,7 @@ from .log import RunLog
 from .profiling import profiled
 from .provenance import record_launch
 from .scoring import Scoring
-from .setting_up import set_up_task
+from .setting_up import SetUp
 from .statistics import Statistics
 from .trackers import require_trackers
 from .weights import replay_last_step, require_same_frozen
@@ -66,17 +66,11 @@ class Run:
         if self.was_finished:
             return
         require_trackers(config.log.trackers)
-        self.seeds_data = True
-        # compat: begin
-        if self.folder.checkpoint or self.folder.branch:  # in release 0.1, data was drawn from the model's seed
-            self.seeds_data = self.folder.source.get("seeds_data", False)
-        # compat: end
-        parts = set_up_task(config, accelerator, self.folder, self.seeds_data)
-        self.task, self.loader, self.evaluator, self.progress, self.best = parts[:5]
-        self.draws_data, self.samples, self.try_out_later = parts[5:]
+        self.set_up = set_up = SetUp(config, accelerator, self.folder)
+        self.task, self.progress, self.best = set_up.task, set_up.progress, set_up.best
+        self.loader, self.evaluator = set_up.loader, set_up.evaluator
         self.frozen = frozen_checksum(self.task)
-        goes_on = self.folder.checkpoint or self.folder.branch
-        require_same_frozen(self.frozen, self.folder.source, config.run.allow_changes or not goes_on)
+        require_same_frozen(self.frozen, self.folder.source, config.run.allow_changes or not self.folder.start)
         self.statistics, self.agreed = Statistics(self.stop.started), News()
         self.scores: Results = {}
         self.has_updated = self.is_best = False  # in this step
@@ -92,17 +86,27 @@ class Run:
     ) -> None:
         """Resumes all of these if there is a checkpoint, and opens the run folder."""
         self.optimizers, self.gradients, self.ema, self.timer = optimizers, gradients, ema, timer
-        self.state = {"task": self.task, "ema": ema, "gradients": gradients, "timer": timer, **yours}
-        for phase, optimizer in optimizers.items():
-            suffix = f"/{phase}" if phase else ""
-            self.state |= {f"optimizers{suffix}": optimizer, f"clipper{suffix}": clippers[phase]}
-            if self.config.train.decay_all:
-                check_decay_all(optimizer)
-        self.state |= {"schedulers": OwnSchedulers(self.task), "used": UsedWeights(self.task, optimizers)}
-        self.state |= {"progress": self.progress, "best": self.best, "evaluation": self.evaluator}
-        self.state |= {"tracker": self.statistics, "switches": Switches(self.task)}
-        self.state["data"] = self.loader.dataset if isinstance(self.loader.dataset, Feed) else None
-        self.state["order"] = self.loader.order if self.loader.settings.has_own_order else None
+        dataset = self.loader.dataset
+        self.state = {  # all that a checkpoint holds
+            "task": self.task,
+            "ema": ema,
+            "gradients": gradients,
+            "timer": timer,
+            **yours,
+            **{f"optimizers/{phase}".removesuffix("/"): each for phase, each in optimizers.items()},
+            **{f"clipper/{phase}".removesuffix("/"): each for phase, each in clippers.items()},
+            "schedulers": OwnSchedulers(self.task),
+            "used": UsedWeights(self.task, optimizers),
+            "progress": self.progress,
+            "best": self.best,
+            "evaluation": self.evaluator,
+            "tracker": self.statistics,
+            "switches": Switches(self.task),
+            "data": dataset if isinstance(dataset, Feed) else None,
+            "order": self.loader.order if self.loader.settings.has_own_order else None,
+        }
+        if self.config.train.decay_all:
+            check_decay_all(optimizers.values())
         self._resume()
         self.scoring = Scoring(self.evaluator, self.best, optimizers, ema)
         pack(state_of_parts(self.state))  # raises if something cannot be saved
@@ -140,9 +144,9 @@ class Run:
         if self.progress.step == self.first_step + 1:  # only now do the optimizers have a state
             pack(state_of_parts(self.state))
             self._require_unchanged_frozen()
-            if self.try_out_later:
+            if self.set_up.is_untried:
                 with exclude_from_timer(self.timer):
-                    self.try_out_later()
+                    self.set_up.try_out()
         if self.scoring.is_untried and self.progress.seconds_until(self.config.eval.every) > LONG_WAIT:
             with exclude_from_timer(self.timer):
                 self.scoring.try_out()
@@ -223,7 +227,7 @@ class Run:
 
     def _resume(self) -> None:
         folder, progress = self.folder, self.progress
-        if checkpoint := folder.checkpoint or folder.branch:
+        if checkpoint := folder.start:
 
             def load_task(strict: bool) -> None:
                 load_weights(self.task, checkpoint_format.read(checkpoint, "task", lazily=True), strict)
@@ -242,20 +246,13 @@ class Run:
     def _open_folder(self) -> None:
         config, folder, step = self.config, self.folder, self.progress.step
         self.stop.listen()
-        facts: dict[str, Any] = {"seeds_data": self.seeds_data, "draws_data": self.draws_data, "frozen": self.frozen}
-        facts["examples"] = self.samples
-        folder.begin(self.task.assets, branched_from=folder.origin, **facts)
+        folder.begin(self.task.assets, branched_from=folder.origin, frozen=self.frozen, **self.set_up.facts)
         self._tell_task()
         self.checkpoints = Checkpoints(folder.path, self.state, config.checkpoint.keep, config.checkpoint.keep_every)
         self.last_save = time.monotonic()
-        batch_size = self.loader.settings.batch_size
-        layout = layout_of(self.accelerator, is_fsdp(self.task), self.loader.shares(batch_size), step)
-        if is_main_process():
-            record_launch(folder.path, self.stop.command, layout)
-            if folder.branch:
-                branches.inherit_log(folder.branch, folder.path, step)
-        datasets = {split: each[0].dataset for split, each in self.evaluator.loaders.items() if each}
-        say_header(folder.path, layout, batch_size, *self._params(), {"train": self.loader.dataset} | datasets)
+        self._announce()
+        if folder.branch and is_main_process():
+            branches.inherit_log(folder.branch, folder.path, step)
         self._write_summary("running")
         self.run_log = RunLog(folder.path, step, self.progress.done, config, config.log.trackers)
         self.on_exit.enter_context(on_failure(self._record_failure))
@@ -268,6 +265,14 @@ class Run:
             self.checkpoints.wait()
         if best:
             from_main(lambda: branches.inherit_best(Path(best), folder.path))
+
+    def _announce(self) -> None:
+        batch_size = self.loader.settings.batch_size
+        layout = layout_of(self.accelerator, is_fsdp(self.task), self.loader.shares(batch_size), self.progress.step)
+        if is_main_process():
+            record_launch(self.folder.path, self.stop.command, layout)
+        datasets = {split: each[0].dataset for split, each in self.evaluator.loaders.items() if each}
+        say_header(self.folder.path, layout, batch_size, *self._params(), {"train": self.loader.dataset} | datasets)
 
     def _params(self) -> tuple[int, int]:
         """Those that the run saves, and the frozen pretrained ones."""

@@ -1,8 +1,7 @@
 """Builds a task with its data, and tries it out. Nothing here writes, so a mistake leaves no half-made run."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate import Accelerator
 from torch.nn.parameter import is_lazy
@@ -10,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from ..config import Config
 from ..config.schema import Eval
 from ..data.feed import is_indexed
-from ..data.loader import Endless, Loader
+from ..data.loader import Endless
 from ..task import Task, build_task, overrides
 from ..training.advice import check_model, sample_of, warn_of_other_examples, warn_of_shared_examples
 from ..training.best import BestScore, known_direction
@@ -25,57 +24,63 @@ from .folder import RunFolder
 from .weights import load_initial_weights
 
 
-class Parts(NamedTuple):
-    task: Task
-    loader: Loader
-    evaluator: Evaluator
-    progress: RunProgress
-    best: BestScore
-    draws_data: bool
-    samples: dict[str, Any]  # of each split, to know it again
-    try_out_later: Callable[[], None] | None  # a large model's first pass is its first step
-
-
-def set_up_task(config: Config, accelerator: Accelerator, folder: RunFolder, seeds_data: bool) -> Parts:
+class SetUp:
     """The main process goes first, so that data is prepared once."""
-    train, seed = config.train, config.seed
-    set_seed(seed, train.deterministic, per_rank=False)
-    placement = Placement(lambda: build_task(config, folder.assets), accelerator, config.distributed)
-    task = placement.task
-    task.run_info = task.run_info._replace(dir=folder.path if folder.is_named else None)
-    source = None if folder.checkpoint or folder.branch or not train.init_from else Path(train.init_from).expanduser()
-    if source and placement.is_whole:  # `dataset` may use the weights
-        load_initial_weights(task, source)
-    loads_later = source and not placement.is_whole
-    splits = ["train", *config.eval.splits]
-    datasets, draws_data = placement.main_first(lambda: open_splits(task, splits, seed if seeds_data else None))
-    samples = {split: sample_of(each, split) for split, each in datasets.items() if is_indexed(each)}
-    if folder.checkpoint and not folder.has_changed:
-        warn_of_other_examples(folder.saved.get("examples", {}), samples)
-    if not folder.checkpoint:
-        from_main(lambda: warn_of_shared_examples(datasets))
-    loader, total = training_loader(task, datasets.pop("train"), train, config.data, seed, accelerator.device)
-    evaluator = build_evaluator(task, datasets, config, accelerator)
-    wait_for_all()
-    sample = _eval_settings(task, config).max_examples if evaluator.has_sample else None
-    best = BestScore(
-        config.checkpoint.best_metric if datasets else None, config.checkpoint.best_mode, train.patience, sample
-    )
 
-    def try_out() -> None:
-        needs_a_batch = any(map(is_lazy, task.parameters())) and not isinstance(loader.dataset, Endless)
-        names = evaluator.try_out(spare=loader if needs_a_batch else None)
-        check_model(task)
-        _check_best_metric(best, names, overrides(task, "evaluate"), config)
-        if evaluator.needs_gradients and placement.layout.fsdp:
+    def __init__(self, config: Config, accelerator: Accelerator, folder: RunFolder) -> None:
+        self.config, self.folder = config, folder
+        train, seed, device = config.train, config.seed, accelerator.device
+        set_seed(seed, train.deterministic, per_rank=False)
+        placement = Placement(lambda: build_task(config, folder.assets), accelerator, config.distributed)
+        task = placement.task
+        self.placement, self.task = placement, task
+        task.run_info = task.run_info._replace(dir=folder.path if folder.is_named else None)
+        had_weights = placement.is_whole
+        if had_weights:  # `dataset` may use them
+            self._load_initial_weights()
+
+        datasets = self._open_data()
+        self.loader, total = training_loader(task, datasets.pop("train"), train, config.data, seed, device)
+        self.progress = RunProgress(train.steps, train.time, total, self.loader.settings.batch_size)
+        self.evaluator = build_evaluator(task, datasets, config, accelerator)
+        sample = _eval_settings(task, config).max_examples if self.evaluator.has_sample else None
+        metric = config.checkpoint.best_metric if datasets else None
+        self.best = BestScore(metric, config.checkpoint.best_mode, train.patience, sample)
+        wait_for_all()
+
+        self.is_untried = not placement.is_whole  # a large model's first pass is its first step
+        placement.place(lambda: None if self.is_untried else self.try_out())
+        if not had_weights:
+            self._load_initial_weights()
+        reseed(derive_seed(seed, "optimizers"), device)
+
+    def _load_initial_weights(self) -> None:
+        if self.config.train.init_from and not self.folder.start:
+            load_initial_weights(self.task, Path(self.config.train.init_from).expanduser())
+
+    def _open_data(self) -> dict[str, Any]:
+        folder, splits, seeds_data = self.folder, ["train", *self.config.eval.splits], True
+        # compat: begin
+        if folder.start:  # in release 0.1, data was drawn from the model's seed
+            seeds_data = folder.source.get("seeds_data", False)
+        # compat: end
+        seed = self.config.seed if seeds_data else None
+        datasets, draws_data = self.placement.main_first(lambda: open_splits(self.task, splits, seed))
+        samples = {split: sample_of(each, split) for split, each in datasets.items() if is_indexed(each)}
+        self.facts = {"seeds_data": seeds_data, "draws_data": draws_data, "examples": samples}  # for task.json
+        if not folder.checkpoint:
+            from_main(lambda: warn_of_shared_examples(datasets))
+        elif not folder.has_changed:
+            warn_of_other_examples(folder.saved.get("examples", {}), samples)
+        return datasets
+
+    def try_out(self) -> None:
+        needs_a_batch = any(map(is_lazy, self.task.parameters())) and not isinstance(self.loader.dataset, Endless)
+        names = self.evaluator.try_out(spare=self.loader if needs_a_batch else None)
+        check_model(self.task)
+        _check_best_metric(self.best, names, overrides(self.task, "evaluate"), self.config)
+        if self.evaluator.needs_gradients and self.placement.layout.fsdp:
             raise UserError("forward takes a gradient itself, as for a penalty, which FSDP cannot do: train without it")
-
-    placement.place(try_out if placement.is_whole else lambda: None)
-    if source and loads_later:
-        load_initial_weights(task, source)
-    reseed(derive_seed(seed, "optimizers"), accelerator.device)
-    progress = RunProgress(train.steps, train.time, total, loader.settings.batch_size)
-    return Parts(task, loader, evaluator, progress, best, draws_data, samples, None if placement.is_whole else try_out)
 
 
 def build_evaluator(task: Task, datasets: dict[str, Any], config: Config, accelerator: Accelerator) -> Evaluator:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..config import Config, flatten
-from ..data.cache import digest
+from ..data.checksums import digest
 from ..run.changes import FREE
 from ..run.files import read_json, read_run
 from ..utils import UserError

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch.nn.parameter import is_lazy
 
 from ..config import Config, load_config
-from ..data.cache import digest
+from ..data.checksums import digest
 from ..data.fingerprints import fingerprints_of
 from ..run.folder import state_of
 from ..task import build_task

@@ -15,7 +15,7 @@ from ..chat.examples import Encoded, Encoder, Example, Examples, marked
 from ..chat.models import pretrained  # noqa: F401  (configs name it here)
 from ..chat.turns import ChatFormat
 from ..config import Section
-from ..data.files import reading
+from ..data.formats import reading
 from ..data.lines import read_lines
 from ..data.records import Source
 from ..data.splits import split_mask, split_source

@@ -1,6 +1,7 @@
 """What a model, an optimizer or data will do that its author may not expect."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -45,8 +46,8 @@ def _acts_only_in_training(module: nn.Module) -> bool:
     return is_dropout or isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def check_decay_all(optimizer: OptimizerGroup) -> None:
-    for each in optimizer.optimizers:
+def check_decay_all(phases: Iterable[OptimizerGroup]) -> None:
+    for each in [optimizer for phase in phases for optimizer in phase.optimizers]:
         if each.defaults.get("weight_decay") and not all(group["weight_decay"] for group in each.param_groups):
             warn("train.decay_all does not reach the task's own optimizers: pass it to build_optimizer")
 

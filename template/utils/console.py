@@ -38,7 +38,8 @@ def note(text: str) -> None:
 
 
 def say_table(rows: dict[str, str]) -> None:
-    say("\n".join(f"{name:<11} {text}" for name, text in rows.items() if text))
+    if lines := [f"{name:<11} {text}" for name, text in rows.items() if text]:
+        say("\n".join(lines))
 
 
 def progress_bar(items: Iterable[T], what: str) -> Iterable[T]:

@@ -55,7 +55,8 @@ def test_a_job_that_is_warned_of_its_time_limit_requeues_itself_and_ends_exactly
     wait_until(lambda: field(cluster, job, "JobState") == "PENDING", 120)
     assert summary(run)["status"] == "stopped"
     hold.unlink()
-    cluster("scontrol", "update", f"jobid={job}", "StartTime=now", "TimeLimit=60")
+    # SLURM refuses a job that starts in the second in which it was requeued.
+    cluster("scontrol", "update", f"jobid={job}", "StartTime=now+3", "TimeLimit=60")
     assert end_of(cluster, job) == ("COMPLETED", 1) and summary(run)["world_size"] == 2
     train(tmp_path / "unbroken", *settings, processes=2).ok()
     assert outcome(run) == outcome(tmp_path / "unbroken")

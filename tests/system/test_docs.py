@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from ..launching import ROOT, command, curve, summary
+from . import key_reference
 from .test_generation import generate, repository  # noqa: F401
 
 PAGES = ["your-task", "recipes", "the-step", "evaluation", "data", "cluster", "exactness", "utilities", "experiments"]
-PAGES += ["large-models"]
+PAGES += ["large-models", "from-a-script", "keys"]
 KINDS = [("README.md", "none"), ("README.md", "blank")]
 KINDS += [(f"docs/{page}.md", "none" if page == "data" else "blank") for page in PAGES]
 
@@ -32,6 +33,10 @@ def test_the_commands_of_a_page_work(page, examples, repository, tmp_path):  # n
             command(*{"sh": ["bash", "-e"], "python": ["python"]}[language], "-c", code, cwd=project).ok()
     if "your-task" in page:
         assert summary(project / "runs" / "dqn")["metrics"]["val/start_value"] == pytest.approx(0.9**6, abs=0.02)
+    if "from-a-script" in page:
+        plain = list(map(float, (project / "losses.txt").read_text().split()))
+        assert len(plain) == 60 and curve(project / "runs" / "ported") == pytest.approx(plain, rel=1e-5)
+        assert curve(project / "runs" / "two") == pytest.approx(plain, rel=1e-4)
     if "recipes" in page:
         check_recipes(project / "runs")
 
@@ -45,6 +50,16 @@ def check_recipes(runs):
     assert last["plateau"]["lr"] < 6e-3 / 4 and last["auroc"]["val/auroc"] > 0.97
 
 
+def test_the_reference_of_keys_is_that_of_the_schemas():
+    assert (ROOT / "docs" / "keys.md").read_text() == key_reference.page(), key_reference.__doc__
+
+
+def test_the_readme_shows_lines_of_train_py():
+    shown = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))[1]
+    lines = iter(line.partition("#")[0].strip() for line in (ROOT / "train.py").read_text().splitlines())
+    assert all(line.strip() in lines for line in shown.splitlines() if line.strip() not in ("", "..."))
+
+
 def test_links_lead_somewhere_and_settings_exist():
     from template.config import flatten, load_config
 
@@ -54,6 +69,6 @@ def test_links_lead_somewhere_and_settings_exist():
         for link in re.findall(r"\]\((?!http)([\w./-]+)[)#]", text):
             assert (page.parent / link).exists(), (page.name, link)
         sections = "run|task|data|train|schedule|clip|ema|eval|checkpoint|log|wandb|distributed"
-        code = "py|json|model|assets|safetensors|update|sbatch|batches|news|record|advance|begin|log`"
+        code = "py|json|model|assets|safetensors|update|sbatch|batches|news|record|advance|begin|evaluate|log`|save"
         named = set(re.findall(rf"[` ]((?:{sections})\.(?!{code})[a-z_\d]+)[`=]", text))
         assert named <= keys, page.name

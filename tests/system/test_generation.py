@@ -109,7 +109,8 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
 
     command("ruff", "check", cwd=project).ok()
     command("ruff", "format", "--check", cwd=project).ok()
-    command("pytest", "-k", "can_be_turned_off", cwd=project).ok()  # collects all, and needs the tests' own files
+    some = [] if examples == "blank" else ["-k", "can_be_turned_off"]  # which collects all, and needs their files
+    command("pytest", *some, cwd=project).ok()
     command("lint-imports", cwd=project).ok()
     command(
         *(launcher("multi_cpu") if examples == "blank" else ["python", "train.py"]), f"run.dir={run}", cwd=project
