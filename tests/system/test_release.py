@@ -1,4 +1,4 @@
-"""What release 0.1.0 shipped still runs, and what it stored still opens."""
+"""What release 0.1.0 shipped still runs, and what each release stored still opens."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from .. import stand_ins
 from ..launching import ROOT, assert_close, curve, script, summary, train
 
 RELEASE = ROOT / "tests" / "system" / "release"
+FORMAT_2 = RELEASE.with_name("format_2")
 TRAIN = {"released": RELEASE / "scripts" / "train.py", "today's": ROOT / "train.py"}
 LAYOUTS = {"one": 1, "fsdp": 2}
 INPUTS = {"default": "data/digits.csv", "finetune": "data/numbers.jsonl"}
@@ -88,9 +89,18 @@ def test_a_stopped_run_ends_as_it_did_under_the_release(layout, loop, run):
     assert_close(run, RELEASE / "runs" / f"{layout}-finished", 1e-4)
 
 
+@pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_finished_run_opens_and_can_be_trained_longer(layout, run):
-    shutil.copytree(RELEASE / "runs" / f"{layout}-finished", run)
+def test_a_stopped_run_of_format_2_ends_as_it_did_then(layout, processes, run):
+    shutil.copytree(FORMAT_2 / f"{layout}-stopped", run)
+    train(run, f"--config={run / 'config.yaml'}", "run.time_limit=null", processes=processes).ok()
+    assert_close(run, FORMAT_2 / f"{layout}-finished", 1e-4)
+
+
+@pytest.mark.parametrize("stored", [RELEASE / "runs", FORMAT_2], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_finished_run_opens_and_can_be_trained_longer(layout, stored, run):
+    shutil.copytree(stored / f"{layout}-finished", run)
     settings = [f"--config={run / 'config.yaml'}"]
     assert "finished" in train(run, *settings).ok().out and summary(run)["step"] == 30
     for weights, key in [("final", "val/loss"), ("best", "val/loss"), ("ema", "val_ema/loss")]:
