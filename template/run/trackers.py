@@ -35,9 +35,9 @@ class Mirror:
         if self.thread.is_alive():
             self.rows.put(row)
 
-    def finish(self, status: str) -> None:
+    def finish(self, status: str = "finished", patience: float = 120) -> None:
         if self.thread.is_alive():
-            self.status, patience = status, 120 if status == "finished" else 3
+            self.status, patience = status, patience if status == "finished" else 3
             self.rows.put(None)
             self.thread.join(patience)
             if self.thread.is_alive():

@@ -70,7 +70,7 @@ def evaluate_run(
         record_evaluation(run, {"split": split, "weights": weights, "overrides": overrides, "scores": scores})
     wandb = WandbLog(config, run, "eval")
     wandb.log(scores)
-    wandb.finish("finished")
+    wandb.finish()
     return scores
 
 

@@ -89,11 +89,10 @@ def test_a_stopped_run_ends_as_it_did_under_the_release(layout, loop, run):
     assert_close(run, RELEASE / "runs" / f"{layout}-finished", 1e-4)
 
 
-@pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_stopped_run_of_format_2_ends_as_it_did_then(layout, processes, run):
+def test_a_stopped_run_of_format_2_ends_as_it_did_then(layout, run):
     shutil.copytree(FORMAT_2 / f"{layout}-stopped", run)
-    train(run, f"--config={run / 'config.yaml'}", "run.time_limit=null", processes=processes).ok()
+    train(run, f"--config={run / 'config.yaml'}", "run.time_limit=null", processes=LAYOUTS[layout]).ok()
     assert_close(run, FORMAT_2 / f"{layout}-finished", 1e-4)
 
 

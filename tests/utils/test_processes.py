@@ -51,6 +51,7 @@ def test_without_a_group_this_is_the_one_main_process():
     [(False, False, torch.float32), (True, False, torch.float16), (True, True, torch.bfloat16)],
 )
 def test_dtype_is_decided_when_asked(cuda, native, expected, monkeypatch):
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     assert utils.default_dtype() == expected
@@ -89,6 +90,6 @@ def test_importing_utils_loads_nothing_heavy_and_nothing_else_of_ours():
     code = f"import sys, {utils.__name__}; print(*sys.modules)"
     modules = set(command(sys.executable, "-c", code).ok().out.split())
     assert not modules & {"wandb", "datasets", "accelerate"}
-    assert {name.split(".")[1] for name in modules if name.startswith(utils.__name__.removesuffix("utils"))} == {
-        "utils"
-    }
+    package = utils.__name__.removesuffix("utils")
+    folders = {name.split(".")[1] for name in modules if name.startswith(package)}
+    assert folders - {"compat"} == {"utils"}  # of that, only the table of old places
