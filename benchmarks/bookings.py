@@ -12,8 +12,10 @@ from typing import Any
 from .finetuning import MODEL
 from .measuring import print_table, python
 
-SYSTEM = 'Reply with JSON: {"name": text, "people": number, "time": 24-hour "HH:MM"}'
-TRAINED_NAMES = "Ada Ben Carla Dev Elena Farid Grace Hugo Ines Jon Kim Luis Mona Nils Olga Pete Rosa Sam Tara Uma"
+SYSTEM = 'Reply with JSON: {"name": text, "people": number, "time": "H:MM"}'
+TRAINED_NAMES = """Ada Ben Carla Dev Elena Farid Grace Hugo Ines Jon Kim Luis Mona Nils Olga Pete Rosa Sam Tara Uma
+Aaron Beatriz Chloe Dmitri Esther Felix Gustavo Hana Ivan Jasmine Kofi Leila Marcus Nadia Oscar Priya Quentin Ruth
+Stefan Tobias Ursula Victor Wanda Yusuf Zainab Amara Bruno Cecilia Derek Eva Fiona Gordon Helga Isaac Julia Kevin"""
 HELD_OUT_NAMES = "Vera Will Xavier Yara Zoe Anton Bianca Colin Dora Emil"
 COUNTS = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
 REQUESTS = [
@@ -30,7 +32,7 @@ def write_chats(file: Path, names: str, count: int) -> list[Any]:
         name, people, hour = draw.choice(names.split()), draw.randrange(2, 10), draw.randrange(1, 10)
         minutes = draw.choice(["", ":15", ":30", ":45"])
         request = draw.choice(REQUESTS).format(name=name, people=COUNTS[people - 2], time=f"{hour}{minutes} pm")
-        answers.append({"name": name, "people": people, "time": f"{hour + 12}{minutes or ':00'}"})
+        answers.append({"name": name, "people": people, "time": f"{hour}{minutes or ':00'}"})
         turns = {"system": SYSTEM, "user": request, "assistant": json.dumps(answers[-1])}
         chats.append({"messages": [{"role": role, "content": content} for role, content in turns.items()]})
     file.write_text("".join(json.dumps(chat) + "\n" for chat in chats))
@@ -47,7 +49,7 @@ def is_right(prediction: str, answer: Any) -> bool:
 def run() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        write_chats(trained := Path(folder, "trained.jsonl"), TRAINED_NAMES, 240)
+        write_chats(trained := Path(folder, "trained.jsonl"), TRAINED_NAMES, 320)
         answers = write_chats(held_out := Path(folder, "held-out.jsonl"), HELD_OUT_NAMES, 30)
         settings = ["--config=configs/finetune.yaml", f"model.name={MODEL}", "task.lora_rank=8", "task.max_length=112"]
         settings += [f"data.path={trained}", f"data.val_path={held_out}", "train.batch_size=4", "eval.every=1000"]
