@@ -67,7 +67,7 @@ def late_batch() -> list[list[Any]]:
         loaders = [loader.load(cpu, step * 64) for loader in fresh]
         return min(timeit.timeit(functools.partial(next, loader), number=1) for loader in loaders) * 1e6
 
-    return [compare("first batch at step 1,000,000 against step 0, µs", cost(1_000_000), cost(0))]
+    return [compare("first batch at step 1,000,000 against step 100, µs", cost(1_000_000), cost(100))]
 
 
 def _time_saves(parts: dict[str, Any]) -> tuple[float, float]:

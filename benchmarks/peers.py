@@ -53,10 +53,14 @@ def seconds(kind: str, loop: str, steps: int) -> float:
         optimizer.step()
         if step % 10 == 0:
             log.append(loss.item())
-    return time.perf_counter() - start
+    taken = time.perf_counter() - start
+    if loop == "ddp":
+        torch.distributed.barrier()
+    return taken
 
 
 if __name__ == "__main__":
     found = seconds(sys.argv[1], sys.argv[2], int(sys.argv[3]))
     if os.environ.get("RANK", "0") == "0":
-        print(found)
+        print(found, flush=True)
+    os._exit(0)  # gloo's threads can abort an orderly exit

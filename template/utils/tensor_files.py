@@ -6,6 +6,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save
 from torch import Tensor
@@ -16,7 +17,9 @@ from .shards import is_sharded, whole
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    """Into memory from numpy, which asks for huge pages. Touching small ones first would take most of the time."""
+    memory = torch.from_numpy(np.empty(max(1, tensor.nbytes), np.uint8))[: tensor.nbytes]
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
 
 
 def write_in_turn(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str], is_writer: bool = True) -> None:
