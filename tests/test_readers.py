@@ -20,6 +20,7 @@ from template.data import lines
 from template.data.records import Source
 from template.data.sources import load_rows
 from template.data.stream import Stream
+from template.tables import numbers
 from template.tasks.table import TableTask
 from template.utils import UserError
 
@@ -38,21 +39,25 @@ def as_json(rows):
     return "".join(json.dumps(dict(zip(rows[0], row, strict=True))) + "\n" for row in rows[1:])
 
 
-def write_workbook(path, rows):
+def write_workbook(path, *sheets):
     def cell(value):
         is_text = isinstance(value, str)
         return f'<c t="inlineStr"><is><t>{escape(value)}</t></is></c>' if is_text else f"<c><v>{value}</v></c>"
 
-    sheet = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+    def links(kind, targets):
+        listed = [f'<Relationship Id="s{n}" Type="{office}/{kind}" Target="{each}"/>' for n, each in enumerate(targets)]
+        return f"<Relationships>{''.join(listed)}</Relationships>"
+
     office = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
-    link = f'<Relationships><Relationship Id="a" Type="{office}/{{}}" Target="{{}}"/></Relationships>'
+    files = [f"worksheets/{n}.xml" for n in range(len(sheets))]
+    names = "".join(f'<sheet name="S{n}" r:id="s{n}"/>' for n in range(len(sheets)))
     with zipfile.ZipFile(path, "w") as book:
-        book.writestr("_rels/.rels", link.format("officeDocument", "xl/workbook.xml"))
-        book.writestr(
-            "xl/workbook.xml", f'<workbook xmlns:r="{office}"><sheets><sheet name="A" r:id="a"/></sheets></workbook>'
-        )
-        book.writestr("xl/_rels/workbook.xml.rels", link.format("worksheet", "worksheets/a.xml"))
-        book.writestr("xl/worksheets/a.xml", f"<worksheet><sheetData>{sheet}</sheetData></worksheet>")
+        book.writestr("_rels/.rels", links("officeDocument", ["xl/workbook.xml"]))
+        book.writestr("xl/workbook.xml", f'<workbook xmlns:r="{office}"><sheets>{names}</sheets></workbook>')
+        book.writestr("xl/_rels/workbook.xml.rels", links("worksheet", files))
+        for file, rows in zip(files, sheets, strict=True):
+            sheet = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(f"xl/{file}", f"<worksheet><sheetData>{sheet}</sheetData></worksheet>")
 
 
 def cells(path, **options):
@@ -78,7 +83,7 @@ def test_any_form_gives_the_clean_tables_arrays(
     spelt = [[cell if isinstance(cell, str) else style.format(cell).translate(marks) for cell in row] for row in rows]
     records = [dict(zip(header, row, strict=True)) for row in rows]
     if kind == "xlsx":
-        write_workbook(path, [["Flats in 2024"], header, *rows])
+        write_workbook(path, [["Read me first"]], [["Flats in 2024"], header, *rows], [["More notes"]])
     elif kind == "parquet":
         pyarrow.parquet.write_table(pa.Table.from_pylist(records), path)
     else:
@@ -274,3 +279,9 @@ class Slow(TableTask):
     def predict(self, source, output):
         super().predict(source, output)
         output.with_name("late.csv").write_text("mine")
+
+
+def test_debts_are_negative_and_grades_are_text():
+    point, comma = numbers.parse(pa.array(["(1,234.50)", "12.50-", "(3,5)", "2-", "(1)", "1.5-2.5"]))
+    assert (point[0], point[1], comma[2]) == (-1234.5, -12.5, -3.5)
+    assert np.isnan(point[3:]).all() and np.isnan(comma[3:]).all()

@@ -30,7 +30,7 @@ class Grid:
         """The header is the row that has most of the `expected` names. `trims` takes the spaces around cells."""
         self.file, self.expected, self.trims = file, set(map(fold, expected)), trims
         if format_of(file) == "workbook":
-            self.separator, self.all_rows = "", _sheet(file)
+            self.separator, self.all_rows = "", self._sheet()
             sample = _filled(self.all_rows[:SAMPLE_LINES])
         else:
             lines = _first_lines(file)
@@ -73,6 +73,22 @@ class Grid:
                 continue
             seen.update([word[0]] if word else [])
             yield line, cells
+
+    def _sheet(self) -> Any:
+        """The first with content, unless only a later one has the expected names."""
+        from python_calamine import CalamineWorkbook
+
+        def known(sheet: Any) -> int:
+            return max(map(self._known, sheet.to_python(nrows=SAMPLE_LINES)))
+
+        book = CalamineWorkbook.from_path(self.file)
+        filled = (each for each in map(book.get_sheet_by_name, book.sheet_names) if each.start)
+        if (sheet := max(filled, key=known, default=None)) is None:
+            return []
+        if len(book.sheet_names) > 1:
+            remark(f"{self.file} has {len(book.sheet_names)} sheets, and only {sheet.name!r} is read")
+        rows = [list(map(_whole_as_int, row)) for row in sheet.to_python()]
+        return list(enumerate(rows, sheet.start[0] + 1))  # type: ignore[index]
 
     def _split(self, lines: Iterable[str], separator: str) -> Any:
         csv.field_size_limit(MAX_LINE)
@@ -135,19 +151,8 @@ def _first_lines(file: Path) -> list[str]:
     return lines
 
 
-def _sheet(file: Path) -> Any:
-    from python_calamine import CalamineWorkbook
-
-    book = CalamineWorkbook.from_path(file)
-    sheet = next((each for each in map(book.get_sheet_by_name, book.sheet_names) if each.start), None)
-    if sheet is None:
-        return []
-    if len(book.sheet_names) > 1:
-        remark(f"{file} has {len(book.sheet_names)} sheets, and only {sheet.name!r} is read")
-    rows = [
-        [int(cell) if type(cell) is float and cell.is_integer() else cell for cell in row] for row in sheet.to_python()
-    ]
-    return list(enumerate(rows, sheet.start[0] + 1))  # type: ignore[index]
+def _whole_as_int(cell: Any) -> Any:
+    return int(cell) if type(cell) is float and cell.is_integer() else cell
 
 
 def _is_blank(cells: list[Any]) -> bool:

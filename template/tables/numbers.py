@@ -11,6 +11,7 @@ MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "inf",
 SPACERS = " '’\u00a0\u202f"  # between thousands, as the other mark may be
 UNIT = r"(?:[A-Z]{0,2}\p{Sc}|%|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|kr\.?|zł|Kč)"
 SPACE = "[ \u00a0\u202f]?"
+WITH_A_MARK = rf"\d[\d.,{SPACERS}]*[.,]\d+"
 
 
 def matches(cells: Any, pattern: str) -> np.ndarray:
@@ -26,6 +27,8 @@ def parse(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     if matches(cells, UNIT).any():
         cells = pc.replace_substring_regex(cells, rf"^\(({UNIT}.*|.*{UNIT})\)$", r"-\1")  # a debt, in accounts
         cells = pc.replace_substring_regex(cells, rf"^([-+−]?){UNIT}{SPACE}|{SPACE}{UNIT}$", r"\1")
+    if matches(cells, r"[-)]$").any():  # without a unit, only a mark tells it from a grade such as 2-
+        cells = pc.replace_substring_regex(cells, rf"^(?:\(({WITH_A_MARK})\)|({WITH_A_MARK})-)$", r"-\1\2")
     return _parse(cells, ".", ","), _parse(cells, ",", ".")
 
 

@@ -1,6 +1,7 @@
 """The Accelerator, under any launcher."""
 
 import os
+from contextlib import suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +48,7 @@ def init_distributed(timeout: float = DEFAULT_TIMEOUT, cpu: bool = False, **kwar
     if not cpu:
         require_usable_gpus()
     if world_size == 1:
-        # For several processes, Accelerate's one-process launcher sets a port and then starts one all the same.
-        if "ACCELERATE_USE_CPU" in env and "MASTER_PORT" in env.keys() - psutil.Process(os.getppid()).environ().keys():
+        if _launcher_meant_several():
             raise UserError(
                 "several processes were asked for, but the launcher started one: "
                 "use --config_file accelerate_configs/multi_cpu.yaml or multi_gpu.yaml"
@@ -76,6 +76,14 @@ def init_distributed(timeout: float = DEFAULT_TIMEOUT, cpu: bool = False, **kwar
     if accelerator.num_processes != world_size:
         raise UserError(f"{world_size} processes were launched, but the group has {accelerator.num_processes}")
     return accelerator
+
+
+def _launcher_meant_several() -> bool:
+    """For several processes, Accelerate's one-process launcher sets a port and then starts one all the same."""
+    with suppress(psutil.Error):  # another user's process, such as SLURM's or sshd, is not that launcher
+        has_port = {"ACCELERATE_USE_CPU", "MASTER_PORT"} <= os.environ.keys()
+        return has_port and "MASTER_PORT" not in psutil.Process(os.getppid()).environ()
+    return False
 
 
 def _require_same_state(cpu: bool, precision: str | None) -> None:

@@ -4,6 +4,7 @@ import random
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -55,6 +56,15 @@ def test_dtype_is_decided_when_asked(cuda, native, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     assert utils.default_dtype() == expected
+
+
+def test_a_parent_of_another_user_is_no_obstacle(monkeypatch):
+    def denied(process):
+        raise psutil.AccessDenied(process.pid)
+
+    monkeypatch.setattr(psutil.Process, "environ", denied)
+    monkeypatch.setenv("MASTER_PORT", "1")
+    assert utils.init_distributed().num_processes == 1
 
 
 def test_seed_covers_three_generators_and_sets_the_flags():
