@@ -63,6 +63,21 @@ class SingleUnfreezing(Base):
         return {"loss": Mean.of(errors.square() + 1), "bytes": Mean(torch.tensor(self.bytes), 1)}
 
 
+class Routed(Base):
+    """The halves of a batch of 12 go to different experts, so each of two processes uses only one."""
+
+    def network(self):
+        return nn.ModuleDict({"low": nn.Linear(4, 1), "high": nn.Linear(4, 1)})
+
+    def dataset(self, split):
+        return [row | {"is_low": index % 12 < 6} for index, row in enumerate(super().dataset(split))]
+
+    def errors(self, batch):
+        routes = [("low", batch["is_low"]), ("high", ~batch["is_low"])]
+        errors = [self.model[name](batch["x"][rows]) - batch["y"][rows] for name, rows in routes if rows.any()]
+        return torch.cat(errors).square()[:, 0]
+
+
 class Units(Toy):
     def after_step(self, done):
         units = [type(each).__name__ for each in self.modules() if hasattr(each, "reshard")]

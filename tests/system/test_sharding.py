@@ -46,6 +46,14 @@ def test_a_fresh_model_built_in_parts_has_the_weights_of_one_process(processes, 
     assert found["val_ema/were_whole"] == 0 and found["val_ema/loss"] in map(pytest.approx, curve(run, "val_ema/loss"))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="find_unused_parameters needs torch 2.13")
+def test_processes_may_use_different_parameters(run, tmp_path):
+    settings = words(large.Routed, "train.batch_size=12", "distributed.find_unused_parameters=true", FSDP)
+    train(tmp_path / "one", *settings).ok()
+    train(run, *settings, processes=2).ok()
+    assert curve(run) == pytest.approx(curve(tmp_path / "one"), rel=1e-6)
+
+
 @pytest.mark.slow
 def test_a_pretrained_model_goes_from_its_files_into_shards_and_out_again(run, tmp_path):
     from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
