@@ -1,7 +1,7 @@
 """A task's optimizers, grouped by the phase of the step in which they act."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -66,10 +66,10 @@ class OptimizerGroup:
         for parameter in self._parameters:  # also those that no optimizer has yet
             parameter.grad = None
 
-    def step(self) -> None:
+    def step(self, *closure: Callable[[], Any]) -> None:
         self.lr = _rate(self.optimizers[0].param_groups[0])
         for optimizer in self.optimizers:
-            optimizer.step()
+            optimizer.step(*closure)
             for group in optimizer.param_groups:
                 group[LAST_RATE] = group.get("lr")
 

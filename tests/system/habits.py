@@ -571,3 +571,8 @@ class Faulty(Base):
 
     def set_extra_state(self, state):
         pass
+
+
+class WithClosure(Base):
+    def optimizers(self):
+        return [torch.optim.LBFGS(self.parameters(), 0.2, max_iter=3)]

@@ -37,6 +37,7 @@ def test_the_commands_of_a_page_work(page, examples, repository, tmp_path):  # n
         plain = list(map(float, (project / "losses.txt").read_text().split()))
         assert len(plain) == 60 and curve(project / "runs" / "ported") == pytest.approx(plain, rel=1e-5)
         assert curve(project / "runs" / "two") == pytest.approx(plain, rel=1e-4)
+        command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", "deep_sea/tasks/ported.py", cwd=project).ok()
     if "recipes" in page:
         check_recipes(project / "runs")
 

@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 import signal
+import textwrap
 
 import numpy as np
 import pytest
@@ -303,6 +305,28 @@ def test_evaluate_is_not_tried_when_the_first_evaluation_is_near(run, capsys):
 @pytest.mark.parametrize("habit", [habits.Popping, habits.Penalty])
 def test_the_overfit_check_gives_each_step_a_fresh_batch(habit, run):
     assert here(run, habit, "train.overfit=true", "train.batch_size=3")["status"] == "passed" and not run.exists()
+
+
+def test_the_manuals_closure_trains_as_a_plain_loop_does_on_two_processes_and_across_a_stop(run, tmp_path):
+    edit = re.search(r"(?s)def closure.*?step\(closure\)\n", (ROOT / "docs" / "the-step.md").read_text("utf-8"))[0]
+    source = (ROOT / "train.py").read_text().replace(" " * 20 + "optimizer.step()\n", textwrap.indent(edit, " " * 20))
+    (tmp_path / "edited.py").write_text(source)
+    settings = words(habits.WithClosure, "clip.mode=none", "train.steps=4", f"run.dir={run}")
+    for limit in ("0.001", "null"):
+        script(tmp_path / "edited.py", *settings, f"run.time_limit={limit}", processes=2).ok()
+
+    task = build_task(load_config(overrides=settings))
+    (optimizer,) = task.optimizers()
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := task.errors(batch).mean()).backward()
+        return loss.detach()
+
+    losses = []
+    for batch in torch.utils.data.DataLoader(task.dataset("train"), habits.BATCH):  # noqa: B007
+        losses.append(optimizer.step(closure).item())
+    assert curve(run) == pytest.approx(losses, rel=1e-6)
 
 
 def test_an_edit_to_the_step_reaches_training_and_the_overfit_check_on_any_layout(tmp_path):
