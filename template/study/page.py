@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from ..run.display import is_score
 from ..run.media import find_media
+from ..training.best import known_direction
 from .comparison import Comparison, Table
 from .records import POINTS
 
@@ -103,7 +104,8 @@ def _chart(curves: Curves, x: str, key: str) -> str:
     if not drawn:
         return ""
     values = [value for each in drawn.values() for value in each]
-    if not key.startswith("lr") and 0 < 20 * min(values) < max(values):
+    is_about_small_values = not (key.startswith("lr") or known_direction(key))  # unlike an accuracy
+    if is_about_small_values and 0 < 20 * min(values) < max(values):
         axes.set_yscale("log")
     axes.set_title(key + " (dashed: EMA)" * (len(drawn) > 1), parse_math=False)
     axes.set_xlabel(x)
