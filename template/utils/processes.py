@@ -61,10 +61,10 @@ def is_main_process(local: bool = False) -> bool:
 def to_host(values: Sequence[Tensor | float]) -> list[float]:
     """Numbers and 0-d tensors as numbers, in one read from the device."""
     tensors = [value for value in values if isinstance(value, Tensor)]
-    if device := next((tensor.device for tensor in tensors if not tensor.is_cpu), None):
-        numbers = iter(torch.stack([tensor.to(device) for tensor in tensors]).tolist())
-    else:
-        numbers = (float(tensor.item()) for tensor in tensors)
+    if not all(tensor.is_cpu for tensor in tensors):
+        device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
+        tensors = [tensor.to(device) for tensor in tensors]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else [])
     return [next(numbers) if isinstance(value, Tensor) else value for value in values]
 
 
