@@ -1,7 +1,7 @@
 # Fine-tunes a Hub model on chats, pairs or text: see docs/fine-tuning.md. It needs the `finetune` extra.
 task:
   _target_: template.tasks.finetune.FinetuneTask
-  lora_rank: null # such as 8, with optim.lr near 1e-3; null trains all weights
+  # lora_rank: 8 # with optim.lr near 1e-3; without it, all weights train
 
 model:
   _target_: template.tasks.finetune.pretrained

@@ -34,10 +34,6 @@ def in_the_project(monkeypatch, request):
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     elif not HAS_GPU:
         pytest.skip("needs a CUDA GPU")
-    # examples: begin
-    if torch.__version__ < "2.13" and any(name in request.node.nodeid for name in ("finetune", "hub_model")):
-        pytest.skip("fine-tuning needs torch 2.13")
-    # examples: end
     monkeypatch.chdir(launching.ROOT)
     yield
     launching.Job.end_all()

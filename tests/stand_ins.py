@@ -29,9 +29,11 @@ def sac(folder):
 
 
 def finetune(folder):
+    import pytest
     import tokenizers
     import transformers
 
+    pytest.importorskip("torch", minversion="2.13")
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: number for number, token in enumerate(["<|endoftext|>", *letters])}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder / "tiny")

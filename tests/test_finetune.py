@@ -19,6 +19,7 @@ from template.utils import UserError
 from .chats import ARCHITECTURES, TEMPLATES, chat, sums, tiny_model, write_lines
 from .launching import curve, outcome, script, start, summary, train
 
+pytest.importorskip("torch", minversion="2.13")
 FINETUNE = "--config=configs/finetune.yaml"
 TALK = chat("Hi", "<think>Hm</think>Hello", "Hello", "<think>So</think>Bye", system="Be kind")
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
