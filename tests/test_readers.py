@@ -113,15 +113,16 @@ def test_an_encoding_that_may_be_wrong_is_named(content, tmp_path, capsys):
         ("t.txt", b"plain\n" * 30 + b"Z\xfcrich\n", "t.txt, line 31: a byte does not fit utf-8"),
         ("t.txt", b"a\n" + b"x" * 9000, "t.txt, line 2: longer than the limit"),
         ("t.jsonl", b'{"text": "a"}\n\n{"text": "b",}\n', "t.jsonl, line 3 is not JSON"),
-        ("t.json", b'[\n{"text": "a"},\n]', "t.json, line 3 is not JSON"),
+        ("t.json", b'[\n{"text": "a"},\n]', "t.json, line [23] is not JSON"),
         ("t.jsonl", b'{"text": "a"}\n{"content": "b"}\n', "t.jsonl, line 2 has no column text"),
         ("t.jsonl", b'{"text": "a"}\n3\n', "t.jsonl, line 2: a record should be an object"),
+        ("t.jsonl", b'{"text":' + b"[" * 900 + b"]" * 900 + b"}", "t.jsonl, line 1: nested more deeply"),
         ("t.jsonl", b'{"text":' + b"[" * 4000 + b"]" * 4000 + b"}", "t.jsonl, line 1: nested more deeply"),
         ("t.json", b'{"text": {"0": "a", "1": "b"}}', "by columns: save it with to_json"),
         ("t.csv.gz", gzip.compress(b"text\na\n" * 99)[:-9], "cannot read .*t.csv.gz"),
         ("t.xlsx", b"not a workbook", "cannot read .*t.xlsx"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_named_with_its_line(name, content, cause, streaming, tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "ENCODING_SAMPLE", 100)

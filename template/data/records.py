@@ -15,6 +15,7 @@ from .hub import fingerprint, open_dataset
 from .lines import read_lines
 
 OF_THE_LIBRARY = ("hub", "parquet", "saved")
+MAX_NESTING = 900
 
 
 class Record(NamedTuple):
@@ -138,12 +139,23 @@ def _json_rows(file: Path) -> Iterator[Record]:
 
 def _parsed(text: str, file: Path, first_line: int) -> Any:
     try:
-        return json.loads(text.rstrip())
+        value = json.loads(text.rstrip())
+        if text.count("[") + text.count("{") <= MAX_NESTING or _depth(value) <= MAX_NESTING:
+            return value
     except json.JSONDecodeError as error:
         place = f"{file}, line {first_line + error.lineno - 1}"
         raise UserError(f"{place} is not JSON: {error.msg}, at character {error.colno}") from None
-    except RecursionError:
-        raise UserError(f"{file}, line {first_line}: nested more deeply than the limit of about 900") from None
+    except RecursionError:  # at a depth that differs between versions of Python
+        pass
+    raise UserError(f"{file}, line {first_line}: nested more deeply than the limit of {MAX_NESTING}")
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while containers := [each for each in level if isinstance(each, list | dict)]:
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
 
 
 def require_columns(path: str | None, found: Any, *wanted: str) -> None:
