@@ -69,6 +69,7 @@ def peaks(folder: Path, processes: int, *settings: str) -> dict[str, int]:
     with tempfile.TemporaryDirectory(dir=folder) as run:
         words = ["--config=configs/finetune.yaml", "distributed.fsdp=true", "wandb.mode=disabled", "checkpoint.every=1"]
         words += ["train.steps=3", f"train.batch_size={processes}", "data.val_fraction=0.01", f"run.dir={run}/run"]
+        words += ["task.samples=0"]  # each generated token would gather the whole model
         for limit in ("0.001", "null"):
             python(
                 "-m",

@@ -67,7 +67,8 @@ def write(folder: Path, content: Snapshot, launch: str, must_give_up: Callable[[
     if shard < content.shards:
         partial.mkdir(parents=True, exist_ok=True)
         write_in_turn(content.tensors, file := partial / shard_name(shard), {})
-        write_text(partial / f"{shard}.sum", _checksum(file))
+        (draft := partial / f"{shard}.draft").write_text(_checksum(file))
+        draft.rename(partial / f"{shard}.sum")  # our last touch, as the main process may now rename the folder
     if is_main_process():
         (partial / STATE).write_text(content.state)
         sync(partial / STATE)

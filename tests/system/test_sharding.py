@@ -134,6 +134,11 @@ def test_no_save_trips_the_timeout_however_slow_the_disk(rank, run):
     assert summary(run)["status"] == "finished" and summary(run)["wall_seconds"] > 14
 
 
+def test_a_process_does_not_touch_a_checkpoint_after_it_has_reported_its_shard(run):
+    as_if_large("train.py", TOY, FSDP, "train.steps=1", f"run.dir={run}", processes=2, env={"LATE_RANK": "1"}).ok()
+    assert is_intact(run / "checkpoints" / "step-1")
+
+
 @pytest.mark.parametrize(
     ("variables", "told"),
     [
