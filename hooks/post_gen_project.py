@@ -57,7 +57,6 @@ def untracked() -> set[Path]:
 
 
 def without_marked_parts(text: str) -> str:
-    text = re.sub(r"(?m)^(from .*\n)\n(?=# \w+: begin\nfrom )", r"\1", text)  # a mark splits a block of imports
     for part in PARTS.keys() - WANTED:
         text = re.sub(rf"(?ms)^ *(#|<!--) {part}: begin.*?{part}: end[^\n]*\n", "", text)
     text = re.sub(rf"(?m)^ *(#|<!--) ({'|'.join(WANTED)}): (begin|end).*\n", "", text)

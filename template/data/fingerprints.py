@@ -60,8 +60,10 @@ def of_files(files: tuple[Path, ...], is_streamed: bool) -> str:
 
 def _checksum(file: Path, is_streamed: bool) -> str:
     try:
+        if not is_streamed:
+            return sha256_of(file)
         with file.open("rb") as content:
-            return hashlib.sha256(content.read(1 << 16)).hexdigest() if is_streamed else sha256_of(file)
+            return hashlib.sha256(content.read(1 << 16)).hexdigest()
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}") from None
 

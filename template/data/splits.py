@@ -6,12 +6,6 @@ from ..config import Config
 from ..utils import UserError
 from ..utils.seeds import derive_seed
 
-# readers: begin
-from .cache import remark
-from .files import find_files
-
-# readers: end
-
 
 def held_out(rows: int, config: Config) -> np.ndarray:
     """Which rows of data.path are for validation, as a mask: none with data.val_path, or else a seeded share."""
@@ -32,6 +26,9 @@ def split_source(config: Config, split: str) -> str | None:
         raise UserError("the split test needs data.test_path")
     own = {"train": None, "val": data.val_path, "test": data.test_path}[split]
     # readers: begin
+    from .cache import remark
+    from .files import find_files
+
     if own and "@" not in own and not find_files(own):
         remark(f"data.{split}_path names no split, so it is `train` of {own}. For another, add @validation or @test")
     # readers: end

@@ -7,7 +7,8 @@ from ..data.fingerprints import has_changed
 from ..utils import warn
 
 FREE_SECTIONS = ("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed.")
-FREE = (*FREE_SECTIONS, "train.micro_batch_size", "train.compile", "data.worker", "data.test_path")
+FREE_OF_DATA = ("data.workers", "data.worker_start", "data.test_path")
+FREE = (*FREE_SECTIONS, *FREE_OF_DATA, "train.micro_batch_size", "train.compile")
 
 
 def changes(before: Config, now: Config, data_before: dict[str, str], data_now: dict[str, str]) -> list[str]:

@@ -15,7 +15,7 @@ from ..utils import RunError, UserError, get_rank, is_main_process
 from ..utils.files import sha256_of, sync, write_text
 from ..utils.packing import pack, unpack
 from ..utils.rendezvous import poll
-from ..utils.shards import Stored, is_sharded, local_part, whole
+from ..utils.shards import Stored, is_sharded, local_part, shards_of, whole
 from ..utils.tensor_files import host_copy, write_in_turn
 
 FORMAT = 2  # format 1 is the case with one shard
@@ -42,7 +42,7 @@ def snapshot(state: dict[str, Any]) -> Snapshot:
     """A copy that training cannot change. Every process must call this. The first shard also has all that is whole."""
     packed, tensors = pack(state)
     in_rows: dict[str, Any] = {name: each for name, each in tensors.items() if _is_in_rows(each)}
-    shards = next((each.device_mesh.shape[-1] for each in in_rows.values()), 1)
+    shards = next(map(shards_of, in_rows.values()), 1)
     own = {name: host_copy(local_part(each)) for name, each in in_rows.items() if get_rank() < shards}
     for name, tensor in tensors.items():
         if name not in in_rows:

@@ -28,7 +28,7 @@ def shards_of(tensor: Any) -> int:
 
 def replicas_of(tensor: Any) -> int:
     """How many processes hold the same part of a sharded tensor."""
-    return tensor.device_mesh.size() // tensor.device_mesh.shape[-1]
+    return tensor.device_mesh.size() // shards_of(tensor)
 
 
 def rows_of(length: int, shard: int, shards: int) -> range:
