@@ -149,8 +149,9 @@ def test_wandb_goes_offline_by_itself_and_holds_one_whole_curve_after_a_resume(r
     env = {"WANDB_MODE": None}
     train(run, TOY, "run.time_limit=0.001", env=env).ok()
     assert train(run, TOY, env=env).ok().err == ""
-    segments = sorted((run / "wandb").glob("offline-run-*"))
-    assert len({segment.name.rpartition("-")[2] for segment in segments}) == 1
+    # A segment's file is named for the run's id. Its folder also gets a number if two start in the same second.
+    first, second = run.glob("wandb/offline-run-*/run-*.wandb")
+    assert first.name == second.name
     latest = run / "wandb" / "latest-run"
     for key in ("train/loss", "val_ema/loss"):
         history = json.loads(command("wandb", "leet", "history", latest, "--keys", key, "--limit", 99).ok().out)
