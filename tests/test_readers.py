@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from template.config import load_config
 from template.data import lines
+from template.data.files import find_files
 from template.data.records import Source
 from template.data.sources import load_rows
 from template.data.stream import Stream
@@ -263,6 +264,15 @@ def test_a_change_beside_the_known_files_is_noticed(run, tmp_path):
     train(run, TOY, f"data.path={data}", "run.time_limit=0.001").ok()
     np.save(data / "x.npy", [2])
     train(run, TOY, f"data.path={data}").refused("data.path: the content")
+
+
+def test_links_in_a_folder_are_followed_unless_they_lead_back_up(tmp_path):
+    for name in ("data/a/1.csv", "data/.hidden/2.csv", "elsewhere/3.csv"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/home").symlink_to(tmp_path)
+    assert find_files(str(tmp_path / "data")) == [tmp_path / "data/a/1.csv", tmp_path / "data/more/3.csv"]
 
 
 def test_a_cache_that_cannot_be_written_is_named(run, tmp_path):

@@ -46,8 +46,8 @@ def find_files(path: str | None) -> list[Path]:
     local = Path(path).expanduser()
     if local.is_file():
         return [local]
-    pattern = os.path.join(glob.escape(str(local)), "**") if local.is_dir() else str(local)
-    names = [name for name in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(name)]
+    found = _names_under(str(local), []) if local.is_dir() else glob.glob(str(local), recursive=True)
+    names = sorted(filter(os.path.isfile, found))
     folders = {parent for folder in set(map(os.path.dirname, names)) for parent in Path(folder, "_").parents}
     runs = [each for each in folders - {local, *local.parents} if is_run(each)]
     if files := [file for file in map(Path, names) if not any(map(file.is_relative_to, runs))]:
@@ -59,6 +59,14 @@ def find_files(path: str | None) -> list[Path]:
         return []
     # readers: end
     raise UserError(f"{path}: {'the folder is empty' if local.is_dir() else 'no such file or folder'}")
+
+
+def _names_under(folder: str, above: list[Path]) -> Iterator[str]:
+    """As the glob `**`, which would go round and round through a link that leads back up."""
+    real = Path(folder).resolve()
+    if not any(each.is_relative_to(real) for each in above):
+        for name in glob.glob(os.path.join(glob.escape(folder), "*")):
+            yield from _names_under(name, [*above, real]) if os.path.isdir(name) else [name]
 
 
 def is_run(folder: Path) -> bool:
