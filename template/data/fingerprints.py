@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,19 +44,28 @@ def has_changed(key: str, before: dict[str, str], now: dict[str, str]) -> bool:
 
 @remembered
 def of_files(files: tuple[Path, ...], is_streamed: bool) -> str:
-    """Files are read only once for this, and a stream's not at all: their sizes and first bytes stand in."""
+    """A stream's files are not read for this: their sizes and first bytes stand in."""
+
+    def read() -> str:
+        root, total = os.path.commonpath([file.absolute().parent for file in files]), hashlib.sha256()
+        for file in files:
+            own = _checksum(file, is_streamed)
+            total.update(f"{os.path.relpath(file.parent, root)}/{file.stat().st_size}/{own}".encode())
+        return total.hexdigest()[:32]
+
+    return _once_until_touched(files, "streamed" if is_streamed else "whole", read)
+
+
+def _once_until_touched(files: Sequence[Path], kind: str, read: Callable[[], str]) -> str:
     stamps = [(os.path.abspath(file), (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files]
-    kept = cache_root() / f"{digest([stamps, is_streamed])}.sum"
+    kept = cache_root() / f"{digest([stamps, kind])}.sum"
     if os.path.exists(kept):
         return kept.read_text()
-    root, total = os.path.commonpath([file.absolute().parent for file in files]), hashlib.sha256()
-    for file in files:
-        own = _checksum(file, is_streamed)
-        total.update(f"{os.path.relpath(file.parent, root)}/{file.stat().st_size}/{own}".encode())
+    found = read()
     with suppress(OSError):  # then the next launch reads them again
         kept.parent.mkdir(parents=True, exist_ok=True)
-        write_text(kept, total.hexdigest()[:32])
-    return total.hexdigest()[:32]
+        write_text(kept, found)
+    return found
 
 
 def _checksum(file: Path, is_streamed: bool) -> str:
@@ -77,7 +87,8 @@ def _as_released(path: str, is_streamed: bool) -> str:
     try:
         is_fetched = not find_data(path)[1] and not is_streamed
     except UserError:
-        return digest([sha256_of(file) for file in find_files(path)])
+        files = find_files(path)
+        return _once_until_touched(files, "0.1", lambda: digest([sha256_of(file) for file in files]))
     return open_dataset(path, False)._fingerprint if is_fetched else fingerprint(path, is_streamed)
 
 
