@@ -92,7 +92,6 @@ class Run:
             "ema": ema,
             "gradients": gradients,
             "timer": timer,
-            **yours,
             **{f"optimizers/{phase}".removesuffix("/"): each for phase, each in optimizers.items()},
             **{f"clipper/{phase}".removesuffix("/"): each for phase, each in clippers.items()},
             "schedulers": OwnSchedulers(self.task),
@@ -105,6 +104,9 @@ class Run:
             "data": dataset if isinstance(dataset, Feed) else None,
             "order": self.loader.order if self.loader.settings.has_own_order else None,
         }
+        if taken := sorted(yours.keys() & self.state.keys()):
+            raise UserError(f"run.begin: checkpoints already hold a {taken[0]!r}. Give yours another name")
+        self.state |= yours
         if self.config.train.decay_all:
             check_decay_all(optimizers.values())
         self._resume()

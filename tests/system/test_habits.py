@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import train as train_py
 from template.api import evaluate_run, load_config, load_task
 from template.task import build_task
-from template.utils import RunError, UserError
+from template.utils import AverageMeter, RunError, UserError
 
 from ..launching import ROOT, curve, outcome, script, summary, train
 from . import habits
@@ -354,6 +354,20 @@ def test_an_edit_to_the_step_reaches_training_and_the_overfit_check_on_any_layou
     one, two, unedited = (curve(tmp_path / name, "val/loss") for name in ("1", "2", "unedited"))
     assert one == pytest.approx(two, rel=1e-9) and one != pytest.approx(unedited, rel=1e-3)
     script(tmp_path / "wild.py", *words(habits.Base, "train.overfit=true")).refused("did not halve", status=1)
+
+
+def test_state_that_joins_by_keyword_is_resumed_unless_its_name_is_taken(run):
+    def launch(name, *overrides):
+        source = (ROOT / "train.py").read_text().replace("ema, timer)", f"ema, timer, {name}=steps)")
+        exec(source.replace("run.advance()", "run.advance(); steps.update(1)"), edited := {"steps": AverageMeter()})
+        edited["train"](load_config(overrides=words(habits.Base, f"run.dir={run}", *overrides)))
+        return edited["steps"].count
+
+    with pytest.raises(UserError, match="already hold a 'data'"):
+        launch("data")
+    assert not run.exists()
+    assert launch("mine", "run.time_limit=0.001") < STEPS
+    assert launch("mine") == STEPS
 
 
 def test_train_can_be_called_again_and_leaves_the_caller_as_it_was(tmp_path):
