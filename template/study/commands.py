@@ -1,5 +1,6 @@
 """What sweep.py and report.py do."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,21 +43,24 @@ def compare_runs(
     if html:
         from .page import render  # matplotlib is slow to import
 
-        with _writing("--html", page := _own_file(html, '<!doctype html>\n<html lang="en"><meta charset')):
+        with _writing("--html", page := _own_file(html, r"<!doctype html>\n.*<title>\d+ runs</title>")):
             write_text(page, render(comparison))
         say(f"\nwrote {page}")
     if csv:
-        with _writing("--csv", table := _own_file(csv, "rank")), replacing(table) as partial:
+        with (
+            _writing("--csv", table := _own_file(csv, r"rank[,\t].*train_seconds std[,\t]runs\n")),
+            replacing(table) as partial,
+        ):
             write_rows(partial, comparison.numbers_table())
         say(f"\nwrote {table}")
 
 
 def _own_file(path: Path, start: str) -> Path:
-    """A new file, or an earlier report, which begins with `start`."""
+    """A new file, or an earlier report, whose beginning matches `start`."""
     path = path.expanduser()
-    if path.is_file():
+    if path.is_file() and path.stat().st_size:
         with path.open(errors="replace") as file:
-            if not start.startswith(file.read(len(start))):
+            if not re.match(start, file.read(100_000)):
                 raise UserError(f"{path} exists, and is not a report: remove it, or choose another name")
     return path
 

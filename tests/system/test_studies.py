@@ -79,7 +79,7 @@ def test_folds_are_averaged_and_text_stays_text(run):
         errors = 1 + np.arange(3) ** 2 * rate
         assert [float(row["val/error"]), float(row["val/error std"])] == [errors.mean(), errors.std(ddof=1)]
     script("report.py", run, "--over=task.folds").refused("did you mean task.fold")
-    (mine := run / "mine.csv").write_text("a,b\n")
+    (mine := run / "mine.csv").write_text("rank,team\n1,ours\n")
     script("report.py", run, "--csv", mine).refused("not a report")
 
 
