@@ -81,9 +81,9 @@ def write(folder: Path, content: Snapshot, launch: str, must_give_up: Callable[[
 
 
 def wait_until(condition: Callable[[], bool], must_give_up: Callable[[], bool]) -> None:
-    while not poll(condition, 0.5):
-        if must_give_up():
-            raise RunError("another process failed")
+    poll(lambda: condition() or must_give_up())
+    if not condition():
+        raise RunError("another process failed")
 
 
 def duplicate(source: Path, partial: Path) -> Path:

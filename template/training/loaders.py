@@ -71,10 +71,9 @@ def _uses_batch_statistics(task: Task) -> bool:
 
 
 def epoch_order(task: Task, length: int, seed: int, epoch: int) -> np.ndarray:
-    reseed(seed := derive_seed(seed, "epoch", epoch))
+    reseed(derive_seed(seed, "epoch", epoch))
     if (own := task.epoch_order(epoch)) is None:
-        # RandomState, unlike numpy's newer generators, gives the same numbers in every version.
-        return np.random.RandomState(seed).permutation(length)
+        return np.random.permutation(length)  # which, unlike numpy's newer generators, is the same in every version
     order = np.asarray(own.cpu() if torch.is_tensor(own) else own if isinstance(own, np.ndarray) else list(own))
     if order.ndim != 1 or order.dtype.kind not in "iu" or not len(order) or order.min() < 0 or order.max() >= length:
         raise UserError(f"{type(task).__name__}.epoch_order must give whole numbers from 0 to {length - 1}")
