@@ -30,7 +30,8 @@ PARTS = {
     "readers": """
         template/tables/*.py template/tasks/table.py template/data/sources.py
         template/data/cache.py template/data/formats.py template/data/grids.py
-        template/data/hub.py template/data/lines.py template/data/records.py
+        template/data/hub.py template/data/lines.py template/data/records.py template/data/totals.py
+        template/data/split_names.py template/data/workbooks.py
         template/data/stream.py tests/test_tables.py tests/test_readers.py docs/data.md
     """,
     "selftests": """

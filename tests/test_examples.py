@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from template.config import load_config
+from template.data.text import Tokenizer
 from template.models.gpt import GPT
 from template.run.weights import load_task
 from template.task import build_task
@@ -108,6 +110,12 @@ def test_a_stream_gives_the_same_bits_with_workers(form, tmp_path):
         train(tmp_path / str(workers), *settings, f"data.workers={workers}").ok()
     assert outcome(tmp_path / "0") == outcome(tmp_path / "2") and summary(tmp_path / "0")["val_count"] > 1000
     assert set("".join(text)) <= set(load_task(tmp_path / "0").tokenizer.characters)
+
+
+def test_characters_outside_the_vocabulary_get_one_note(capsys):
+    tokenizer = Tokenizer({"characters": "ab"})
+    assert [tokenizer.encode(each).tolist() for each in ("ab", "aя", "ю")] == [[1, 2], [1, 0], [0]]
+    assert re.findall("such as '(.)'", capsys.readouterr().out) == ["я"]
 
 
 def test_only_so_much_of_a_long_text_on_one_line_is_held_out(tmp_path):

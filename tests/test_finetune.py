@@ -85,6 +85,8 @@ def test_tool_calls_are_learnt_and_their_results_are_not(tmp_path):
     cells = {"messages": [*chat("1 + 1?")["messages"], *turns, {"role": "assistant", "content": "Two"}]}
     task = task_for(tmp_path)
     assert trained_parts(task, cells) == ['<call>add{"a": 1}<end>', "Two<end>"]
+    older = {"role": "assistant", "content": "", "function_call": CALL["function"]}
+    assert trained_parts(task, {"messages": [cells["messages"][0], older]}) == ['<call>add{"a": 1}<end>']
     assert '"name": "add"' in shown(task, cells | {"tools": [{"function": {"name": "add"}}]})
     with pytest.raises(UserError, match="line 1: the chat template leaves tool calls out"):
         shown(task_for(tmp_path, style="gemma"), cells)
@@ -100,6 +102,17 @@ def test_other_forms_of_data(tmp_path):
     assert trained_parts(task, {"prompt": messages[:3], "response": messages[3:]}) == ["d<end>"]
     assert shown(task, {"prompt": "007", "response": " 1.50"}) == "007[[ 1.50</s>]]"
     assert shown(task, {"text": "abc"}) == "a[[bc</s>]]"
+
+
+def test_a_run_on_chats_asks_a_bare_prompt_as_a_user_would(tmp_path, capsys):
+    def asked(task, cells):
+        return task.tokenizer.decode(task.encoder.prompt(Record("file", "line", 1, cells)))
+
+    task = task_for(tmp_path)
+    assert asked(task, {"prompt": "Hi"}) == asked(task, {"text": "Hi\n"}) == asked(task, chat("Hi")) != "Hi"
+    task = task_for(tmp_path, "data.val_fraction=0.01", records=[{"prompt": "a", "response": ""}] * 3)
+    assert asked(task, {"prompt": "Hi"}) == "Hi"
+    assert task.dataset("train") and "2 have an empty answer" in capsys.readouterr().out
 
 
 def test_a_cut_leaves_the_prompt_half_and_predict_has_the_same_limits(tmp_path, monkeypatch):
@@ -122,6 +135,8 @@ def test_a_cut_leaves_the_prompt_half_and_predict_has_the_same_limits(tmp_path, 
         ({"messages": [{"role": "assistant", "tool_calls": [3]}]}, "line 3, message 1: tool_calls should be"),
         ({"question": "a"}, "line 3 has the columns question"),
         ({"prompt": "a", "response": None}, "line 3: response is missing"),
+        ({"prompt": "a", "response": float("nan")}, "line 3: response is missing"),
+        ({"messages": [{"role": "user", "content": float("nan")}]}, "line 3, message 1: the content is missing"),
         ({"prompt": "a", "response": ["b"]}, "line 3: response should be text"),
     ],
 )

@@ -5,6 +5,7 @@ from PIL import Image
 
 from template.config import load_config
 from template.data import images
+from template.task import build_task
 
 GREY = {"size": 2, "channels": 1, "classes": [], "ground": "white"}
 
@@ -28,6 +29,7 @@ def classes_of(path, *settings):
         ("deep.png", np.array([[0, 65535]] * 2, np.uint16)),
         ("whole.tif", np.array([[0, 255]] * 2, np.int32)),
         ("float.tif", np.array([[0, 1]] * 2, np.float32)),
+        ("overshot.tif", np.array([[-0.01, 1.02]] * 2, np.float32)),
     ],
 )
 def test_a_picture_is_read_as_a_viewer_shows_it(name, pixels, tmp_path):
@@ -50,17 +52,23 @@ def test_what_is_read_and_what_is_skipped_is_counted(tmp_path, capsys):
         ["all/cat/tabby/a.png", "all/cat/manx/a.png", "all/dog/pug/a.png"],
         ["north/cat/a.png", "north/dog/a.png", "south/cat/a.png"],
         ["train/cat/a.png", "test/dog/a.png"],
+        ["training_set/cat/a.png", "seg_test/dog/a.png"],
+        ["train/cat/a.png", "train/dog/a.png", "test/a.png"],
+        ["cat/a.png", "dog/a.png", "preview.png"],
     ],
 )
 def test_the_classes_are_the_folders_that_a_person_would_name(names, tmp_path, capsys):
     assert classes_of(folder_of(tmp_path, *names)) == ["cat", "dog"]
-    assert ("merged" in capsys.readouterr().out) == names[0].startswith("train")
+    assert ("merged" in capsys.readouterr().out) == any(map(names[1].startswith, ["test", "seg_test"]))
 
 
 def test_another_level_can_be_chosen_and_a_runs_classes_decide(tmp_path):
     path = folder_of(tmp_path, "cat/2023/a.png", "dog/2024/a.png")
     assert classes_of(path, "data.target=folder2") == ["2023", "2024"]
     assert images.load_images(path, "label", GREY | {"classes": ["2023", "2024"]})[1] == ["2023", "2024"]
+    task = build_task(load_config(["configs/image.yaml"], [f"data.path={path}", "data.target=folder2"])).eval()
+    task.predict(folder_of(tmp_path / "new", "a.png"), tmp_path / "out.csv")
+    assert "a.png,202" in (tmp_path / "out.csv").read_text()
 
 
 def test_a_label_of_minus_one_is_none(tmp_path):

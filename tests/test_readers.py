@@ -4,7 +4,9 @@ import csv
 import gzip
 import json
 import lzma
+import os
 import random
+import tarfile
 import zipfile
 from xml.sax.saxutils import escape
 
@@ -40,7 +42,7 @@ def as_json(rows):
     return "".join(json.dumps(dict(zip(rows[0], row, strict=True))) + "\n" for row in rows[1:])
 
 
-def write_workbook(path, *sheets):
+def write_workbook(path, *sheets, hidden=(), merged="Z1:Z1"):
     def cell(value):
         is_text = isinstance(value, str)
         return f'<c t="inlineStr"><is><t>{escape(value)}</t></is></c>' if is_text else f"<c><v>{value}</v></c>"
@@ -51,14 +53,16 @@ def write_workbook(path, *sheets):
 
     office = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
     files = [f"worksheets/{n}.xml" for n in range(len(sheets))]
-    names = "".join(f'<sheet name="S{n}" r:id="s{n}"/>' for n in range(len(sheets)))
+    states = ["hidden" if n in hidden else "visible" for n in range(len(sheets))]
+    merges = f'<mergeCells><mergeCell ref="{merged}"/></mergeCells>'
+    names = "".join(f'<sheet name="S{n}" state="{state}" r:id="s{n}"/>' for n, state in enumerate(states))
     with zipfile.ZipFile(path, "w") as book:
         book.writestr("_rels/.rels", links("officeDocument", ["xl/workbook.xml"]))
         book.writestr("xl/workbook.xml", f'<workbook xmlns:r="{office}"><sheets>{names}</sheets></workbook>')
         book.writestr("xl/_rels/workbook.xml.rels", links("worksheet", files))
         for file, rows in zip(files, sheets, strict=True):
             sheet = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
-            book.writestr(f"xl/{file}", f"<worksheet><sheetData>{sheet}</sheetData></worksheet>")
+            book.writestr(f"xl/{file}", f"<worksheet><sheetData>{sheet}</sheetData>{merges}</worksheet>")
 
 
 def cells(path, **options):
@@ -111,7 +115,7 @@ def test_an_encoding_that_may_be_wrong_is_named(content, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("t.txt", b"plain\n" * 30 + b"Z\xfcrich\n", "t.txt, line 31: a byte does not fit utf-8"),
+        ("t.txt", b"plain\n" * 60 + b"Z\xfcrich\n", "t.txt, line 61: a byte does not fit utf-8"),
         ("t.txt", b"a\n" + b"x" * 9000, "t.txt, line 2: longer than the limit"),
         ("t.jsonl", b'{"text": "a"}\n\n{"text": "b",}\n', "t.jsonl, line 3 is not JSON"),
         ("t.json", b'[\n{"text": "a"},\n]', "t.json, line [23] is not JSON"),
@@ -122,11 +126,13 @@ def test_an_encoding_that_may_be_wrong_is_named(content, tmp_path, capsys):
         ("t.json", b'{"text": {"0": "a", "1": "b"}}', "by columns: save it with to_json"),
         ("t.csv.gz", gzip.compress(b"text\na\n" * 99)[:-9], "cannot read .*t.csv.gz"),
         ("t.xlsx", b"not a workbook", "cannot read .*t.xlsx"),
+        ("t.tar.gz", gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "t.tar.gz is an archive"),
+        ("t.pq", b"PAR1\x15\x04", "t.pq is an archive"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_file_is_named_with_its_line(name, content, cause, streaming, tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "ENCODING_SAMPLE", 100)
+    monkeypatch.setattr(lines, "ENCODING_SAMPLE", 300)
     monkeypatch.setattr(lines, "MAX_LINE", 8500)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=cause):
@@ -164,12 +170,93 @@ def test_gaps_in_json_lines_train(tmp_path):
     ]
 
 
-def test_a_row_of_totals_is_left_out_but_a_category_of_that_name_is_not(tmp_path, capsys):
+@pytest.mark.parametrize(
+    "footer",
+    [
+        [["Total", "", 991536.3]],
+        [[330512.1, "Total", 991536.3]],
+        [["Total", "", 991536.3], ["Average", "", 24788.4]],
+        [["", f"{flats()[-1][1]} Total", 991536.3], ["", "Grand Total", 991536.3]],
+        [["", "", round(sum(row[2] for row in flats()[1:]))]],
+    ],
+)
+def test_rows_of_totals_are_left_out(footer, tmp_path, capsys):
     clean = arrays(task_of(tmp_path / "clean.csv", as_text(flats())))
-    assert arrays(task_of(tmp_path / "t.csv", as_text([*flats(), ["Total", "", 991536.3]]))) == clean
-    assert "t.csv, line 42: the row 'Total' is left out" in capsys.readouterr().out
+    assert arrays(task_of(tmp_path / "t.csv", as_text([*flats(), *footer]))) == clean
+    assert "t.csv, line 42: this row is left out, as it sums up others" in capsys.readouterr().out
+
+
+def test_a_category_named_like_a_total_is_kept(tmp_path):
     (tmp_path / "t.csv").write_text("brand,label\nTotal,1\nShell,2\nTotal,3\n")
     assert len(cells(tmp_path / "t.csv")) == 3
+    task = task_of(tmp_path / "t.csv", "grade,label\n" + "Average,1\nGood,2\n" * 9)
+    (tmp_path / "new.csv").write_text("grade,floor\nGood,1\nAverage,2\n")
+    task.predict(str(tmp_path / "new.csv"), tmp_path / "out.csv")
+    assert [row["grade"] for row in cells(tmp_path / "out.csv", with_totals=True)] == ["Good", "Average"]
+
+
+def test_the_visible_sheet_with_data_is_read_and_merged_cells_fill_their_rows(tmp_path):
+    about, old = [["column", "meaning"], ["label", "the price"]], [["town", "label"], ["Hull", 0]]
+    current = [["town", "label"], ["Bath", 1], ["", 2], ["", 3]]
+    write_workbook(tmp_path / "t.xlsx", about, old, current, hidden=[1], merged="A2:A3")
+    assert [row["town"] for row in cells(tmp_path / "t.xlsx", expected=["label"])] == ["Bath", "Bath", ""]
+
+
+def test_parquet_files_may_differ_in_their_types_and_are_read_again_when_changed(tmp_path):
+    pyarrow.parquet.write_table(pa.table({"x": [1], "y": [None]}), tmp_path / "a.parquet")
+    for x in (1.5, 2.5):
+        pyarrow.parquet.write_table(pa.table({"x": [x], "y": ["b"], "z": [3]}), tmp_path / "b.parquet")
+        os.utime(tmp_path / "b.parquet", (0, 0))  # as cp -p and rsync keep it
+        assert cells(tmp_path) == [{"x": 1, "y": None, "z": None}, {"x": x, "y": "b", "z": 3}]
+
+
+def test_json_with_half_an_emoji_a_wrapper_or_names_in_two_cases(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps({"results": [{"text": "a\ud83d"}, {"text": "\U0001f600"}]}))
+    assert cells(tmp_path / "t.json") == [{"text": "a?"}, {"text": "\U0001f600"}]
+    mixed = task_of(tmp_path / "t.jsonl", as_json(flats()).replace('"area"', '"Area"', 9))
+    assert arrays(mixed) == arrays(task_of(tmp_path / "clean.csv", as_text(flats())))
+
+
+def test_programs_spell_one_category_in_several_ways(tmp_path):
+    (tmp_path / "new.csv").write_text("lift,zone,label\nTRUE,1.0,true\nFALSE,2.0,false\n")
+    content, settings = "lift,zone,label\n" + "True,1,True\nFalse,2,False\n" * 9, ["task.categorical=[zone]"]
+    found = task_of(tmp_path / "t.csv", content, *settings, f"data.val_path={tmp_path / 'new.csv'}")
+    assert arrays(found)[1] == {"categories": [[1, 2], [0, 3]], "target": [1, 0]}
+
+
+@pytest.mark.parametrize(
+    ("cell", "number"), [("$   77.00", 77), ("$ -", 0), ("2,10,000", 210_000), ("\\N", None), ("—", None)]
+)
+def test_numbers_as_accounts_and_databases_write_them(cell, number):
+    assert numbers.is_missing(pa.array([cell]))[0] if number is None else numbers.parse(pa.array([cell]))[0] == [number]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"train.csv": "x,label\n1,a\n2,b", "test.csv": "x,label\n1,a\n2,b"}, "test and train are merged"),
+        ({"a.csv": "x,label\n1,a\n2,b", "b.csv": "x,y,label\n1,1,a\n2,2,b"}, "column y is left out: "),
+        ({"town=Bath/0.csv": "x,label\n1,a\n2,b", "town=York/0.csv": "x,label\n1,a\n2,b"}, "town=Bath is no column"),
+        ({"t.tsv": 'x\tlabel\n"Jaws\ta\n24"\tb\n' + "1\ta\n2\tb\n" * 3}, "line 2: a quote here joins 2 lines"),
+        ({"t.csv": "x,w,label\n" + "".join(f"1,{n} kg,{n % 2}\n" for n in range(40))}, "numbers with a unit"),
+        ({"t.csv": "No.,x,label\n" + "".join(f"{n},1,{n % 2}\n" for n in range(40))}, "column No. is left out"),
+    ],
+)
+def test_what_is_lost_in_reading_gets_a_note(files, words, tmp_path, capsys):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    task_of(tmp_path)
+    assert words in capsys.readouterr().out
+
+
+def test_new_rows_that_are_unlike_training_get_a_note(tmp_path, capsys):
+    task = task_of(tmp_path / "t.csv", "share,town,label\n" + "0.2,Bath,a\n0.4,York,b\n" * 9)
+    (tmp_path / "new.csv").write_text("share,town\n0.5,Bath\n38%,Hull\n")
+    task.predict(str(tmp_path / "new.csv"), tmp_path / "out.csv")
+    said = capsys.readouterr().out
+    assert "line 3: from here on, 1 of 2 rows have a number in share far outside" in said
+    assert "1 of 2 rows have a category in town that" in said
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])

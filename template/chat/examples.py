@@ -21,9 +21,19 @@ class Example(NamedTuple):
     was_cut: bool = False
 
 
+def holds_chats(path: str | None, settings: Any, streaming: bool) -> bool:
+    """By its first record."""
+    columns = [settings.messages, "conversations"]
+    return any(
+        any(map(record.get, columns)) or isinstance(record.get(settings.prompt), list)
+        for record in itertools.islice(Source(path, [*columns, settings.prompt], streaming=streaming), 1)
+    )
+
+
 class Encoder:
-    def __init__(self, chat: ChatFormat, settings: Any, limit: int) -> None:
+    def __init__(self, chat: ChatFormat, settings: Any, limit: int, learns_chats: bool = False) -> None:
         self.chat, self.tokenizer, self.settings, self.limit = chat, chat.tokenizer, settings, limit
+        self.learns_chats = learns_chats
         self.columns = [settings.messages, "conversations", settings.prompt, settings.response, settings.text]
 
     def __call__(self, record: Record) -> Example:
@@ -45,9 +55,10 @@ class Encoder:
         """What the model should answer. Of a chat that ends in an answer, what comes before that."""
         if not (found := self._messages(record, with_response=False)):
             is_pair = record.name_of(self.settings.prompt)
-            return self._encode_prompt(
-                record.text(self.settings.prompt) if is_pair else self._plain_text(record).rstrip("\n")
-            )
+            text = record.text(self.settings.prompt) if is_pair else self._plain_text(record).rstrip("\n")
+            if not self.learns_chats:
+                return self._encode_prompt(text)
+            found = [{"role": "user", "content": text}], 0
         messages = found[0][:-1] if found[0][-1]["role"] == "assistant" else found[0]
         text = _at(record, self.chat.render, messages, read_tools(record), True)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -28,13 +28,15 @@ def read_tools(record: Record) -> list[Any] | None:
 
 
 def _message(turn: dict[str, Any], where: str) -> Message:
-    message = {key: value for key, value in turn.items() if value not in (None, [])}  # Parquet fills gaps with nulls
+    message = {key: value for key, value in turn.items() if not _is_gap(value)}
     named = str(message.pop("from", message.get("role"))).strip().lower()
     content = message.pop("value", message.get("content"))
     if named not in ROLES:
         raise UserError(f"{where}: unknown role {named!r}; the roles are system, user, assistant and tool")
     if named == "function_call":
         content, message["tool_calls"] = "", [_from_json(content)]
+    if "function_call" in message:
+        message["tool_calls"] = [message.pop("function_call")]
     if "tool_calls" in message:
         content, message["tool_calls"] = content or "", _calls(_from_json(message["tool_calls"]), where)
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
@@ -44,6 +46,11 @@ def _message(turn: dict[str, Any], where: str) -> Message:
     if not isinstance(content, str):
         raise UserError(f"{where}: the content {'is missing' if content is None else 'should be text'}")
     return message | {"role": ROLES[named], "content": content}
+
+
+def _is_gap(value: Any) -> bool:
+    """Parquet fills gaps with nulls, and pandas with NaN."""
+    return value in (None, []) or value != value
 
 
 def _calls(calls: Any, where: str) -> list[dict[str, Any]]:

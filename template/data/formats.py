@@ -47,8 +47,10 @@ def find_data(path: str | None) -> tuple[str, list[Path]]:
         if (kind := format_of(file)) and not is_copy and not NOT_DATA.fullmatch(file.name):
             by_format.setdefault(kind, []).append(file)
     kinds = [kind for kind in SUFFIXES if kind in by_format]
-    if not kinds or (kinds[0] not in ("saved", "images") and len(by_format.keys() - {"workbook"}) > 1):
-        found = " and ".join(kinds) or "no known kind of"
+    if not kinds:
+        raise UserError(f"{path} holds no known kind of files, such as .csv, .jsonl, .parquet, .txt or .png")
+    if kinds[0] not in ("saved", "images") and len(by_format.keys() - {"workbook"}) > 1:
+        found = " and ".join(kinds)
         raise UserError(f"{path} holds {found} files: name the ones to use, as in '{Path(str(path), '*.csv')}'")
     return kinds[0], by_format[kinds[0]]
 

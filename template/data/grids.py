@@ -1,7 +1,6 @@
 """The rows under the header of a CSV file, a TSV file or a workbook."""
 
 import csv
-import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -14,10 +13,10 @@ from ..utils import UserError
 from .cache import remark
 from .formats import format_of
 from .lines import MAX_LINE, read_lines
+from .workbooks import read_sheet
 
 SEPARATORS = ",;\t|"
 SAMPLE_LINES, SAMPLE_CHARACTERS, MAX_COLUMNS = 200, 1 << 20, 100_000
-TOTAL = re.compile(r"(?i)((grand|sub)[ -]?)?(totals?|sum|summe|gesamt|totale|totaal|mean|average):?")
 Row = tuple[int, list[Any]]  # the line that it starts on, and its cells
 
 
@@ -29,8 +28,9 @@ class Grid:
     def __init__(self, file: Path, expected: Collection[str], trims: bool = True) -> None:
         """The header is the row that has most of the `expected` names. `trims` takes the spaces around cells."""
         self.file, self.expected, self.trims = file, set(map(fold, expected)), trims
+        self.all_rows: Any
         if format_of(file) == "workbook":
-            self.separator, self.all_rows = "", self._sheet()
+            self.separator, self.all_rows = "", read_sheet(file, self._known, SAMPLE_LINES)
             sample = _filled(self.all_rows[:SAMPLE_LINES])
         else:
             lines = _first_lines(file)
@@ -52,7 +52,7 @@ class Grid:
 
     def rows(self, with_blanks: bool = False) -> Iterator[Row]:
         """`with_blanks` keeps rows of empty cells. An empty line is no row."""
-        width = len(self.header)
+        width, is_unchecked = len(self.header), self.separator == "\t"  # most TSV files mean no quoting by a quote
         named = max(number for number, name in enumerate(self.header, 1) if name != "")
         for line, cells in self.all_rows:
             if line <= self.header_line or (_is_blank(cells) and not (with_blanks and len(cells) >= named)):
@@ -61,34 +61,10 @@ class Grid:
                 raise UserError(f"{self.file}, line {line}: {len(cells)} cells, but the header has {width}")
             if cells == self.header and width > 1:
                 raise UserError(f"{self.file}, line {line}: the header again; were two files joined?")
+            if is_unchecked and (joined := [cell for cell in cells if "\t" in cell and "\n" in cell]):
+                count, is_unchecked = joined[0].count("\n") + 1, False
+                remark(f"{self.file}, line {line}: a quote here joins {count} lines into one row")
             yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
-
-    def without_totals(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Leaves out subtotals, and a last row that begins with a word such as Total, unless that is a category."""
-        seen: set[str] = set()
-        for (line, cells), following in itertools.pairwise(itertools.chain(rows, [None])):  # type: ignore[misc]
-            word = TOTAL.fullmatch(str(next((cell for cell in cells if cell != ""), "")).strip())
-            if word and len(cells) > 1 and (word[1] or (following is None and word[0] not in seen)):
-                remark(f"{self.file}, line {line}: the row {word[0]!r} is left out, as it sums up others")
-                continue
-            seen.update([word[0]] if word else [])
-            yield line, cells
-
-    def _sheet(self) -> Any:
-        """The first with content, unless only a later one has the expected names."""
-        from python_calamine import CalamineWorkbook
-
-        def known(sheet: Any) -> int:
-            return max(map(self._known, sheet.to_python(nrows=SAMPLE_LINES)))
-
-        book = CalamineWorkbook.from_path(self.file)
-        filled = (each for each in map(book.get_sheet_by_name, book.sheet_names) if each.start)
-        if (sheet := max(filled, key=known, default=None)) is None:
-            return []
-        if len(book.sheet_names) > 1:
-            remark(f"{self.file} has {len(book.sheet_names)} sheets, and only {sheet.name!r} is read")
-        rows = [list(map(_whole_as_int, row)) for row in sheet.to_python()]
-        return list(enumerate(rows, sheet.start[0] + 1))  # type: ignore[index]
 
     def _split(self, lines: Iterable[str], separator: str) -> Any:
         csv.field_size_limit(MAX_LINE)
@@ -149,10 +125,6 @@ def _first_lines(file: Path) -> list[str]:
         if number == SAMPLE_LINES or (size > SAMPLE_CHARACTERS and number > 5):
             break
     return lines
-
-
-def _whole_as_int(cell: Any) -> Any:
-    return int(cell) if type(cell) is float and cell.is_integer() else cell
 
 
 def _is_blank(cells: list[Any]) -> bool:

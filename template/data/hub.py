@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+from pyarrow.parquet import read_schema
+
 from ..utils import is_main_process
 from .checksums import digest
 from .files import cache_root, remembered
@@ -24,8 +27,7 @@ def open_dataset(path: str, streaming: bool) -> Any:
     kind, files = find_data(path)
     with reading(f"{path} (there is no such file, so it was taken for a Hub name)" if kind == "hub" else path):
         if kind == "parquet":
-            names = [glob.escape(str(file.resolve())) for file in files]
-            return datasets.Dataset.from_parquet(names, cache_dir=str(cache_root() / "parquet"), streaming=streaming)
+            return _from_parquet(files, streaming)
         if hub := kind == "hub" and HUB_NAME.fullmatch(path):
             return _from_hub(hub["name"], hub["subset"], hub["split"] or "train", hub["revision"], streaming)
         rows = datasets.load_from_disk(Path(path).expanduser())
@@ -42,6 +44,21 @@ def fingerprint(path: str | None, streaming: bool = False) -> str:
     rows = open_dataset(path, False)
     parts = [of_files((Path(each["filename"]),), False) for each in rows.cache_files]
     return digest([parts, str(rows.split), len(rows)])
+
+
+def _from_parquet(files: list[Path], streaming: bool) -> Any:
+    import datasets
+
+    features = None
+    if not streaming and len(schemas := dict.fromkeys(map(_columns_of, files))) > 1:
+        features = datasets.Features.from_arrow_schema(pa.unify_schemas(list(schemas), promote_options="permissive"))
+    names = [glob.escape(str(file.resolve())) for file in files]
+    folder = cache_root() / "parquet" / of_files(tuple(files), streaming)  # the library would go by their times
+    return datasets.Dataset.from_parquet(names, features=features, cache_dir=str(folder), streaming=streaming)
+
+
+def _columns_of(file: Path) -> Any:
+    return read_schema(file).remove_metadata()
 
 
 def _from_hub(name: str, subset: str | None, split: str, revision: str | None, streaming: bool) -> Any:

@@ -15,11 +15,11 @@ from .cache import cached, remark
 from .formats import reading
 from .hub import open_dataset
 from .records import OF_THE_LIBRARY, Source, require_columns
+from .split_names import remark_merged_splits, split_of
 from .splits import split_mask, split_source
 
 DIGITS = Path(__file__).parents[2] / "data" / "digits.csv"
 LARGEST_GUESS = 64
-SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 GREY = ("1", "L", "LA", "F", "I", "I;16", "I;16B", "I;16L")
 
 
@@ -39,7 +39,7 @@ def survey(config: Config, size: int | None) -> dict[str, Any]:
     return cached([source.key, config.data.target, size], look)[1]
 
 
-def load_images(path: str, target: str, assets: dict[str, Any]) -> tuple[np.ndarray, list[str | None], list[str]]:
+def load_images(path: str, target: str | None, assets: dict[str, Any]) -> tuple[np.ndarray, list[Any], list[str]]:
     """Bytes of shape (pictures, channels, size, size), cut from each one's centre; their labels; their names."""
     source, size, channels = Source(path), assets["size"], assets["channels"]
 
@@ -52,7 +52,7 @@ def load_images(path: str, target: str, assets: dict[str, Any]) -> tuple[np.ndar
                 file.write(np.atleast_3d(np.asarray(ImageOps.fit(shown, (size, size)))).transpose(2, 0, 1).tobytes())
                 names.append(name)
         remark(f"{path}: {len(names):,} pictures")
-        return {"labels": _labels(source, target, assets["classes"]), "names": names}
+        return {"labels": _labels(source, target, assets["classes"]) if target else [], "names": names}
 
     folder, found = cached([source.key, target, assets], decode)
     pixels = np.memmap(folder / "pixels", np.uint8, "r").reshape(-1, channels, size, size)
@@ -89,7 +89,7 @@ def _pictures(source: Source, every: int = 1) -> Iterator[tuple[str, Any]]:
 
 def _labels(source: Source, target: str, known: list[str]) -> list[str | None]:
     if source.kind == "images":
-        return list(_folder_labels(source, target, set(known)))
+        return _folder_labels(source, target, set(known))
     next(_pictures(source))
     rows = open_dataset(source.path, False)
     require_columns(source.path, rows.column_names, target)
@@ -99,13 +99,22 @@ def _labels(source: Source, target: str, known: list[str]) -> list[str | None]:
     return [None if label is None else str(label) for label in labels]
 
 
-def _folder_labels(source: Source, target: str, known: set[str]) -> list[str]:
-    """The names of one level of folders. data.target=folder1 is the outermost, and by default it is guessed."""
+def _folder_labels(source: Source, target: str, known: set[str]) -> list[str | None]:
+    """A picture has none if it lies beside the folders of the classes, or right in a test/ beside train/cat/."""
     root = Path(source.path).expanduser().absolute()
     root = next(each for each in [root, *root.parents] if each.is_dir())  # of a glob too
-    paths = [file.absolute().parent.relative_to(root).parts or (root.name,) for file in source.files]
-    if splits := sorted({path[0] for path in paths if path[0].lower() in SPLIT_NAMES and len(path) > 1})[1:]:
-        remark(f"{root} has folders such as {splits[-1]}/, which are merged. Give them as data.path and data.val_path")
+    paths = [file.absolute().parent.relative_to(root).parts for file in source.files]
+    has_splits = any(len(path) > 1 and split_of(path[0]) for path in set(paths))
+    strays = {(), *(path for path in set(paths) if has_splits and len(path) == 1 and split_of(path[0]))}
+    strays = {path for path in strays if any(paths) and (root.name, *path)[-1] not in known}
+    placed = [path or (root.name,) for path in paths if path not in strays]
+    remark_merged_splits(root, (path[0] for path in placed if len(path) > 1))
+    labels = iter(_level(source, placed, target, known))
+    return [None if path in strays else next(labels) for path in paths]
+
+
+def _level(source: Source, paths: list[tuple[str, ...]], target: str, known: set[str]) -> list[str]:
+    """The names of one level of folders. data.target=folder1 is the outermost, and by default it is guessed."""
     levels = [[path[min(depth, len(path) - 1)] for path in paths] for depth in range(max(map(len, paths)))]
     choices = {f"folder{depth}": level for depth, level in enumerate(levels, 1)}
     if target != "label":
@@ -113,7 +122,7 @@ def _folder_labels(source: Source, target: str, known: set[str]) -> list[str]:
         return choices[target]
     if known:
         return max(reversed(levels), key=lambda level: sum(name in known for name in level))
-    varied = [each for each in levels if len(set(each)) > 1 and not set(map(str.lower, each)) <= SPLIT_NAMES]
+    varied = [each for each in levels if len(set(each)) > 1 and not all(map(split_of, set(each)))]
     named = [each for each in varied if not any(map(str.isdigit, each))] or varied or levels[-1:]
     is_nested = len(set(zip(named[0], named[-1], strict=True))) == len(set(named[-1]))  # cat/tabby, not site/cat
     labels = named[0] if is_nested else named[-1]
@@ -128,8 +137,8 @@ def _as_shown(picture: Image.Image, ground: str | None) -> Image.Image:
     if picture.mode[0] in "IF":  # converting would clip these
         pixels = np.nan_to_num(np.asarray(picture, np.float32)).clip(0)
         whites = {"F": [1, 255, 65535], "I": [255, 65535]}.get(picture.mode, [65535])
-        white = next(each for each in [*whites, pixels.max()] if pixels.max() <= each)
-        return Image.fromarray((pixels * (256 / (white + 1) if white > 1 else 255)).astype(np.uint8))
+        white = next(each for each in [*whites, pixels.max()] if pixels.max() <= max(each, 2))  # a filter overshoots 1
+        return Image.fromarray((pixels * (256 / (white + 1) if white > 1 else 255)).clip(max=255).astype(np.uint8))
     if not picture.has_transparency_data:
         return picture.convert("L" if picture.mode in GREY else "RGB")
     layer = picture.convert("RGBA")

@@ -18,6 +18,7 @@ from .cache import remark
 
 MAX_LINE = 1 << 26  # characters
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": pa.input_stream}
+TAR = (b"ustar\0", b"ustar ")
 UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -26,8 +27,8 @@ def read_lines(file: Path) -> Iterator[str]:
     open_bytes = OPENERS.get(file.suffix.lower(), lambda path: path.open("rb"))
     with open_bytes(file) as content:
         sample = content.read(ENCODING_SAMPLE)
-    if sample.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{file} is an archive or a workbook: unpack it, or end its name in .gz or .xlsx")
+    if sample.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1\x15")) or sample[257:263] in TAR:
+        raise UserError(f"{file} is an archive or a table: unpack it, or end its name in .gz, .xlsx or .parquet")
     if not (encoding := encoding_of(sample)).startswith("utf-8"):
         remark(f"{file} is not in UTF-8, and is read as {encoding.replace('cp', 'windows-').upper()}")
     del sample

@@ -13,9 +13,12 @@ from .formats import find_data, other_files, reading
 from .grids import Grid, fold
 from .hub import fingerprint, open_dataset
 from .lines import read_lines
+from .split_names import remark_merged_splits
+from .totals import without_totals
 
 OF_THE_LIBRARY = ("hub", "parquet", "saved")
 MAX_NESTING = 900
+WRAPPERS = ("data", "results", "records", "rows", "items")  # as in {"data": [...]}
 
 
 class Record(NamedTuple):
@@ -33,7 +36,9 @@ class Record(NamedTuple):
         return column if column in self.cells else next((n for n in self.cells if fold(n) == fold(column)), None)
 
     def get(self, column: str) -> Any:
-        return self.cells.get(self.name_of(column))  # type: ignore[arg-type]
+        """NaN, which pandas writes for a gap, is None."""
+        cell = self.cells.get(self.name_of(column))  # type: ignore[arg-type]
+        return cell if cell == cell else None
 
     def text(self, column: str) -> str:
         """Empty for a null."""
@@ -66,6 +71,8 @@ class Source:
             remark(
                 f"{path}: {len(self.files):,} files are read, and {len(skipped):,} skipped, such as {skipped[0].name}"
             )
+        if self.kind != "images" and len(self.files) > 1:
+            remark_merged_splits(path, (part for file in self.files for part in (file.parent.name, file.stem)))
 
     @property
     def key(self) -> list[Any]:
@@ -100,7 +107,7 @@ class Source:
 
     def _grid_rows(self, grid: Grid) -> Iterator[Record]:
         self.separator, rows = grid.separator, grid.rows(self.with_blanks)
-        for line, cells in rows if self.with_totals else grid.without_totals(rows):
+        for line, cells in rows if self.with_totals else without_totals(grid.file, rows):
             yield Record(str(grid.file), "line", line, dict(zip(grid.names, cells, strict=True)))
 
     def _dataset_rows(self, index: int) -> Iterator[Record]:
@@ -129,8 +136,9 @@ def _json_rows(file: Path) -> Iterator[Record]:
     for number, cells in values:
         if not isinstance(cells, dict):
             raise UserError(f'{file}, {unit} {number}: a record should be an object, as in {{"column": value}}')
-        if is_one_object and isinstance(cells.get("data"), list) and all(type(each) is dict for each in cells["data"]):
-            yield from (Record(str(file), "row", n, each) for n, each in enumerate(cells["data"], 1))
+        inner = next(filter(None, map(cells.get, WRAPPERS)), None) if is_one_object else None
+        if isinstance(inner, list) and all(type(each) is dict for each in inner):
+            yield from (Record(str(file), "row", n, each) for n, each in enumerate(inner, 1))
         elif is_one_object and ("columns" in cells or all(isinstance(each, dict) for each in cells.values())):
             raise UserError(f"{file} holds a table by columns: save it with to_json(orient='records', lines=True)")
         else:
@@ -140,6 +148,8 @@ def _json_rows(file: Path) -> Iterator[Record]:
 def _parsed(text: str, file: Path, first_line: int) -> Any:
     try:
         value = json.loads(text.rstrip())
+        if "\\ud" in text or "\\uD" in text:  # perhaps half of an emoji, where a text was cut
+            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
         if text.count("[") + text.count("{") <= MAX_NESTING or _depth(value) <= MAX_NESTING:
             return value
     except json.JSONDecodeError as error:

@@ -12,7 +12,7 @@ import torch
 from ..utils import UserError
 from ..utils.console import progress_bar
 from .arrays import Batched
-from .cache import cached
+from .cache import cached, remark
 from .formats import reading
 from .records import Source
 
@@ -24,7 +24,7 @@ class Tokenizer:
     """From assets that hold `characters`, where token 0 is any other character, or a Hub `tokenizer`."""
 
     def __init__(self, assets: dict[str, Any]) -> None:
-        self.assets, self.hub = assets, None
+        self.assets, self.hub, self.has_met_unknown = assets, None, False
         self.characters = "\ufffd" + assets.get("characters", "")
         if "tokenizer" in assets:
             import tokenizers
@@ -38,7 +38,11 @@ class Tokenizer:
             return np.array(self.hub.encode(text, add_special_tokens=False).ids, np.int32)
         known, points = (np.frombuffer(each.encode("utf-32-le"), np.uint32) for each in (self.characters[1:], text))
         places = np.searchsorted(known, points).clip(max=len(known) - 1)
-        return np.where(known[places] == points, places + 1, 0).astype(np.int32)
+        tokens = np.where(known[places] == points, places + 1, 0).astype(np.int32)
+        if not (self.has_met_unknown or tokens.all()):
+            self.has_met_unknown = True
+            remark(f"characters that the vocabulary lacks, such as {text[tokens.argmin()]!r}, all become one token")
+        return tokens
 
     def decode(self, tokens: list[int]) -> str:
         return self.hub.decode(tokens) if self.hub else "".join(self.characters[token] for token in tokens)

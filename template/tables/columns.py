@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from ..data.grids import fold
 from ..utils import UserError
 from . import numbers
 from .reading import Chunk
 from .surveys import Cells, Column, Numbers
 
 FEW, MAX_CLASSES, MAX_CATEGORIES = 20, 10_000, 5000
-ID_NAME = re.compile(r"(?i:(^|[\W_])id|^(index|idx|row|#|unnamed.*|column 1))$|[a-z]I[dD]$")
+ROW_NUMBER = r"index|idx|row|#|unnamed.*|column 1|__index_level_\d+__|no\.|s[lr]?\.? ?no\.?"
+ID_NAME = re.compile(rf"(?i:(^|[\W_]|customer|user|order|product|patient)id|^id[\W_].*|^({ROW_NUMBER}))$|[a-z]I[dD]$")
+WITH_A_UNIT = re.compile(r"-?\d[\d.,]* ?[^\d\s.,]{1,6}")
 
 
 def fit(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, Any]:
@@ -23,7 +26,9 @@ def fit(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, Any]:
     )
     inputs = [name for name in first.names if name != target and name not in ignored]
     found = Numbers(chunks, [target, *inputs])
-    notes: list[str] = []
+    later = {fold(name): name for chunk in chunks[1:] if chunk.names != first.names for name in chunk.names}
+    lacking = sorted(later.keys() - set(map(fold, first.names)))
+    notes = [f"column {later[name]} is left out: {first.file} lacks it" for name in lacking]
     encoding: dict[str, Any] = {"target": _fit_target(Cells(chunks, target), found, settings.kind, notes)}
     encoding |= {"numeric": [], "categorical": [], "notes": notes}
     for name in inputs:
@@ -50,6 +55,8 @@ def _categories(cells: Cells, column: Column, is_forced: bool, is_id: bool, most
             _refuse_stray_words(cells, column, "name it in task.categorical or task.ignore")
         if 0 < column.words < column.numbers:
             notes.append(f"{cells.first_word}, so the column is taken as text")
+        if len(commonest) > FEW and all(map(WITH_A_UNIT.fullmatch, filter(None, commonest))):
+            notes.append(f"column {cells.name} seems to hold numbers with a unit, which count as text: remove the unit")
         are_common = sum(cells.counts[text] for text in commonest) > column.filled / 10
         too_many = len(cells.counts) > max(5, column.filled / 2) or (
             len(cells.counts) > MAX_CATEGORIES and not are_common

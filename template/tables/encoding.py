@@ -18,7 +18,14 @@ from .reading import Chunk, Table
 from .surveys import not_a_number
 
 UNSEEN = -1
+FAR_RANGES = 20  # as when 0.38 comes as 38%
 MAX_SPREADS = 100  # one wild cell must not overflow the model
+SPELLINGS = {
+    r"^(?:True|TRUE)$": "true",
+    r"^(?:False|FALSE)$": "false",
+    r"^(-?\d+)\.0$": r"\1",
+    r"^(\d{4}-\d\d-\d\d)(?:[ T]00:00:00|[ T](\d\d:\d\d:\d\d))(?:\.0+)?$": r"\1\2",
+}
 
 
 def input_names(encoding: dict[str, Any]) -> list[str]:
@@ -56,8 +63,17 @@ def encode_inputs(chunk: Chunk, encoding: dict[str, Any]) -> dict[str, np.ndarra
     return arrays | ({"categories": np.stack(places, 1).astype(np.int32)} if places else {})
 
 
-def has_unseen(inputs: dict[str, np.ndarray]) -> np.ndarray:
-    return (inputs.get("categories", np.zeros((1, 1))) == UNSEEN).any(1)
+def unlike_training(chunk: Chunk, inputs: dict[str, np.ndarray], encoding: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Masks of the rows whose inputs the model cannot know, under the words for a note. Each names a first column."""
+    found = {}
+    if "categories" in inputs and (unseen := inputs["categories"] == UNSEEN).any():
+        name = encoding["categorical"][unseen.any(0).argmax()]["name"]
+        found[f"have a category in {name} that training never saw, or left out as rare"] = unseen.any(1)
+    if columns := encoding["numeric"]:
+        limits = [FAR_RANGES * max(column.get("range", np.inf) / column["scale"], 1) for column in columns]
+        if (far := np.abs(_scaled(chunk, columns)) > limits).any():
+            found[f"have a number in {columns[far.any(0).argmax()]['name']} far outside those of training"] = far.any(1)
+    return found
 
 
 def encode_target(chunk: Chunk, target: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -84,9 +100,8 @@ def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Ar
                 shapes[name] = (array.dtype.name, array.shape[1:])
                 with (folder / name).open("ab") as file:
                     file.write(array[~absent].tobytes())
-            odd = {"are left out for lack of a target": absent}
-            if "categories" in inputs:
-                odd["have a category that training never saw, or left out as rare"] = has_unseen(inputs) & ~absent
+            odd = {what: mask & ~absent for what, mask in unlike_training(chunk, inputs, encoding).items()}
+            odd["are left out for lack of a target"] = absent
             if "classes" in encoding["target"]:
                 odd["count as wrong, since training never saw their label"] = ~absent & (target == UNSEEN)
             for what, mask in odd.items():
@@ -117,18 +132,17 @@ def _scaled(chunk: Chunk, columns: list[dict[str, Any]]) -> np.ndarray:
 
 def _index_of_text(cells: Any, known: list[str]) -> np.ndarray:
     index = _index(cells, known)
-    # compat: begin
-    if (index == UNSEEN).any():  # release 0.1 kept a JSON file's accents apart, and gave its dates a time
-
-        def as_written(text: Any) -> Any:
-            return pc.replace_substring_regex(
-                text, r"^(\d{4}-\d\d-\d\d)(?:[ T]00:00:00|[ T](\d\d:\d\d:\d\d))(?:\.0+)?$", r"\1\2"
-            )
-
-        spellings = as_written(pa.array([unicodedata.normalize("NFC", each) for each in known])).to_pylist()
-        index = np.where(index == UNSEEN, _index(as_written(cells), spellings), index)
-    # compat: end
+    if (index == UNSEEN).any():
+        spellings = _plainly(pa.array([unicodedata.normalize("NFC", each) for each in known])).to_pylist()
+        index = np.where(index == UNSEEN, _index(_plainly(cells), spellings), index)
     return index
+
+
+def _plainly(text: Any) -> Any:
+    """One spelling of what programs write in several ways."""
+    for pattern, plain in SPELLINGS.items():
+        text = pc.replace_substring_regex(text, pattern, plain)
+    return text
 
 
 def _index(cells: Any, known: list[Any]) -> np.ndarray:

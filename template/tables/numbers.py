@@ -8,9 +8,11 @@ import pyarrow.compute as pc
 
 # These mean "missing" only in a column of numbers. Elsewhere text stays text.
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "inf", "-inf"]
+MISSING += ["<na>", "n.a.", "\\n", "--", "..", "–", "—"]
 SPACERS = " '’\u00a0\u202f"  # between thousands, as the other mark may be
 UNIT = r"(?:[A-Z]{0,2}\p{Sc}|%|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|kr\.?|zł|Kč)"
-SPACE = "[ \u00a0\u202f]?"
+SPACE = "[ \u00a0\u202f]*"
+INDIAN = r"|[1-9]\d?(,\d\d)+,\d\d\d"  # 2,10,000
 WITH_A_MARK = rf"\d[\d.,{SPACERS}]*[.,]\d+"
 
 
@@ -25,6 +27,7 @@ def is_missing(cells: Any) -> np.ndarray:
 def parse(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     """The cells as read with a decimal point, and with a decimal comma. NaN where that gives no number."""
     if matches(cells, UNIT).any():
+        cells = pc.replace_substring_regex(cells, rf"^\p{{Sc}}{SPACE}-$|^-{SPACE}\p{{Sc}}$", "0")  # in accounts
         cells = pc.replace_substring_regex(cells, rf"^\(({UNIT}.*|.*{UNIT})\)$", r"-\1")  # a debt, in accounts
         cells = pc.replace_substring_regex(cells, rf"^([-+−]?){UNIT}{SPACE}|{SPACE}{UNIT}$", r"\1")
     if matches(cells, r"[-)]$").any():  # without a unit, only a mark tells it from a grade such as 2-
@@ -33,7 +36,8 @@ def parse(cells: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _parse(cells: Any, mark: str, other: str) -> np.ndarray:
-    whole = rf"0|[1-9]\d*|[1-9]\d?\d?([{other}{SPACERS}]\d\d\d)+"  # a leading zero, as in 007, makes a code
+    grouped = rf"[1-9]\d?\d?([{other}{SPACERS}]\d\d\d)+" + (INDIAN if mark == "." else "")
+    whole = rf"0|[1-9]\d*|{grouped}"  # a leading zero, as in 007, makes a code
     fits = matches(cells, rf"^[-+−]?(({whole})([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$")
     plain = pc.replace_substring_regex(cells.filter(fits), f"[{other}{SPACERS}]", "")
     plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), "−", "-")

@@ -15,9 +15,11 @@ import pyarrow.compute as pc
 from ..data.cache import cached, remark
 from ..data.grids import MAX_COLUMNS, fold
 from ..data.records import Record, Source, require_columns
+from ..data.totals import remark_total
 from ..utils import UserError
 from ..utils.console import progress_bar
 from . import numbers
+from .clues import Marks, Sums
 
 CHUNK_CELLS = 400_000
 
@@ -100,6 +102,10 @@ class Table:
         self, path: str | None, expected: Collection[str], with_totals: bool = True, with_blanks: bool = False
     ) -> None:
         self.source = Source(path, expected, trims=True, with_totals=with_totals, with_blanks=with_blanks)
+        if self.source.kind == "images":
+            raise UserError(f"{path} holds pictures: name the table's files, as in '{Path(str(path), '*.csv')}'")
+        if len(parts := {file.parent.name for file in self.source.files if "=" in file.parent.name}) > 1:
+            remark(f"{path}: a folder's name such as {min(parts)} is no column. Save the table without partitions")
         self.path, self.key = str(path), self.source.key
         self.folder, self.files = cached(self.key, self._prepare)
         self.length = sum(rows for file in self.files for _, rows in file["chunks"])
@@ -122,22 +128,28 @@ class Table:
         for file, records in itertools.groupby(
             progress_bar(self.source, f"reading {self.path}"), lambda each: each.file
         ):
-            marks, chunks, all_names = _Marks(), [], dict[str, None]()
+            marks, sums, chunks, all_names = Marks(), Sums(), [], dict[str, None]()
+            may_sum = self.source.kind in ("csv", "workbook") and not self.source.with_totals
             for first in records:
                 block = [first, *itertools.islice(records, CHUNK_CELLS // (len(first.cells) + 1))]  # noqa: B031
-                names = _write(block, next(paths), marks)
+                names = _write(block, next(paths), marks, sums if may_sum else None)
                 all_names |= dict.fromkeys(names)
                 chunks.append((names if self.source.kind == "json" else None, len(block)))
                 likely = "," if self.source.separator == ";" else "."
+            if may_sum and sums.is_last_a_total():
+                remark_total(block[-1].where)
+                chunks[-1] = (None, len(block) - 1)
             about = {"file": file, "unit": first.unit, "all_names": list(all_names), "chunks": chunks}
             files.append(about | marks.decide(likely))
         return files
 
 
-def _write(records: list[Record], path: Path, marks: "_Marks") -> list[str]:
+def _write(records: list[Record], path: Path, marks: Marks, sums: Sums | None) -> list[str]:
     keys = list(dict.fromkeys(itertools.chain.from_iterable(record.cells for record in records)))
     if len(keys) > MAX_COLUMNS or len(keys) * len(records) > 50 * CHUNK_CELLS:
         raise UserError(f"{records[0].where}: these records have {len(keys):,} different columns, which is too many")
+    if len(set(map(fold, keys))) < len(keys):
+        keys = _spelt_alike(records, keys)
     cells = list(itertools.chain.from_iterable(map(record.cells.get, keys) for record in records))
     is_text = np.fromiter((type(cell) is str for cell in cells), bool, len(cells))
     text = pa.array(cells if is_text.all() else list(map(_as_text, cells)), pa.large_string())
@@ -146,11 +158,22 @@ def _write(records: list[Record], path: Path, marks: "_Marks") -> list[str]:
     comma = np.where(is_text, comma, point)  # a number that came with its type is not read again
     names = [key.strip() or f"column {number}" for number, key in enumerate(keys, 1)]
     marks.see(records, names, text, point.reshape(len(records), -1), comma.reshape(len(records), -1))
+    if sums:
+        sums.see(np.stack([point, comma]).reshape(2, len(records), -1))
     table = pa.table({"text": text, "point": point, "comma": comma})
     with pa.ipc.new_file(str(path), table.schema) as writer:
         writer.write_table(table)
     np.save(path.with_suffix(".npy"), [record.number for record in records])
     return names
+
+
+def _spelt_alike(records: list[Record], keys: list[str]) -> list[str]:
+    """Renames `Area` to `area` in the records that have only one of the two."""
+    first = {fold(key): key for key in reversed(keys)}
+    for cells in (record.cells for record in records):
+        for key in [key for key in cells if first[fold(key)] not in cells]:
+            cells[first[fold(key)]] = cells.pop(key)
+    return list(dict.fromkeys(itertools.chain.from_iterable(record.cells for record in records)))
 
 
 def _composed(text: Any) -> Any:
@@ -161,37 +184,3 @@ def _as_text(cell: Any) -> str:
     if isinstance(cell, float):
         return repr(cell).removesuffix(".0")
     return "" if cell is None else json.dumps(cell, default=str) if isinstance(cell, bool | list | dict) else str(cell)
-
-
-class _Marks:
-    """Which decimal mark each column of a file has: by its own cells, or else by the file's other columns."""
-
-    def __init__(self) -> None:
-        self.counts: dict[str, np.ndarray] = {}  # of cells that are numbers only with a point, only a comma, neither
-        self.doubts: dict[str, str] = {}
-
-    def see(self, records: list[Record], names: list[str], text: Any, point: np.ndarray, comma: np.ndarray) -> None:
-        has_point, has_comma = ~np.isnan(point), ~np.isnan(comma)
-        is_word = ~has_point & ~has_comma & ~numbers.is_missing(text).reshape(point.shape)
-        found = np.stack([has_point & ~has_comma, has_comma & ~has_point, is_word]).sum(1).T
-        for name, counts in zip(names, found, strict=True):
-            self.counts[name] = self.counts.get(name, 0) + counts
-        is_doubtful = has_point & has_comma & (point != comma)
-        for column in np.flatnonzero(is_doubtful.any(0)):
-            if names[column] not in self.doubts:
-                row = int(is_doubtful[:, column].argmax())
-                self.doubts[names[column]] = (
-                    f"{records[row].where}: {text[row * len(names) + column]} in {names[column]}"
-                )
-
-    def decide(self, likely: str) -> dict[str, Any]:
-        own = {
-            name: ".,"[int(commas > points)] for name, (points, commas, _) in self.counts.items() if points or commas
-        }
-        # One odd cell, or a column of text, says nothing of the other columns.
-        shown = {own[name] for name, (points, commas, words) in self.counts.items() if max(points, commas) > 1 > words}
-        mark = shown.pop() if len(shown) == 1 else None
-        for name in [name for name in self.doubts if name not in own and not mark][:3]:
-            meaning = f"a decimal {'comma' if likely == ',' else 'point'}, unless training had the other"
-            remark(f"{self.doubts[name]} is ambiguous, and is read with {meaning}")
-        return {"marks": own, "mark": mark, "likely_mark": likely}

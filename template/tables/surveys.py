@@ -62,7 +62,8 @@ class Numbers:
         if not np.isfinite(spread := np.sqrt(self.squares[at] / self.count[at])):
             raise UserError(f"the numbers in column {name} are too large")
         scale = float(spread) if self.lowest[at] < self.highest[at] else 1.0
-        return {"name": name, "mean": float(self.mean[at]), "scale": scale, "decimal": self.marks[at]}
+        sizes = {"mean": float(self.mean[at]), "scale": scale, "range": float(self.highest[at] - self.lowest[at])}
+        return {"name": name, **sizes, "decimal": self.marks[at]}
 
     def copies(self) -> list[str]:
         return [name for name, at in self.places.items() if at and not self.unlike[at]]

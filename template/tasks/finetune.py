@@ -11,7 +11,7 @@ import transformers
 from pydantic import Field
 
 from ..chat import losses, models
-from ..chat.examples import Encoded, Encoder, Example, Examples, marked
+from ..chat.examples import Encoded, Encoder, Example, Examples, holds_chats, marked
 from ..chat.models import pretrained  # noqa: F401  (configs name it here)
 from ..chat.turns import ChatFormat
 from ..config import Section
@@ -58,7 +58,9 @@ class FinetuneTask(Task):
         file, model = self.settings.chat_template, self.config.model
         with reading(f"task.chat_template {file}"):
             template = "".join(read_lines(Path(file).expanduser())) if file else None
-        return models.describe(model["name"], model.get("revision"), template) | {"date": str(datetime.now().date())}
+        assets = models.describe(model["name"], model.get("revision"), template)
+        has_chats = holds_chats(self.config.data.path, self.settings, self.config.data.streaming)
+        return assets | {"date": str(datetime.now().date()), "chats": has_chats}
 
     def build_model(self, **arguments: Any) -> Any:
         settings = self.settings
@@ -74,7 +76,8 @@ class FinetuneTask(Task):
                 inner.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         self.chat = ChatFormat(self.tokenizer, datetime.fromisoformat(self.assets.get("date", "2000-01-01")))
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
-        self.encoder = Encoder(self.chat, settings, min(settings.max_length, positions if positions > 1 else 1 << 30))
+        limit = min(settings.max_length, positions if positions > 1 else 1 << 30)
+        self.encoder = Encoder(self.chat, settings, limit, self.assets.get("chats", False))
         return model.eval()  # no dropout, so that the layout is free
 
     def _base(self) -> Any:
@@ -97,6 +100,8 @@ class FinetuneTask(Task):
             examples.rows = rows = np.flatnonzero(split_mask(self.config, split, len(examples)))
             cut, empty = examples.was_cut[rows].sum(), (examples.trained[rows] == 0).sum()
             about = f"{examples.trained[rows].sum():,} of {examples.lengths[rows].sum():,} tokens have a loss"
+            if unanswered := (examples.trained[rows] == 1).sum():  # only the end mark
+                about += f"; {unanswered:,} have an empty answer"
             say_table({split: f"{about}; {cut:,} examples were cut, and {empty:,} have nothing to learn from"})
             if empty == len(rows):
                 raise UserError(f"{source.path}: no {split} example has anything to learn from, such as an answer")

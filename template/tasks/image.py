@@ -85,7 +85,7 @@ class ImageTask(Task):
         return self.model(pixels / 127.5 - 1).float().log_softmax(1)
 
     def predict(self, source: str, output: Path) -> None:
-        pixels, _, names = images.load_images(source, self.config.data.target, self.assets)
+        pixels, _, names = images.load_images(source, None, self.assets)
         size = self.config.train.batch_size
         batches = (
             torch.tensor(pixels[start : start + size], device=self.device) for start in range(0, len(names), size)

@@ -15,6 +15,7 @@ from ..data.arrays import Arrays
 from ..data.cache import cached, remark
 from ..data.splits import split_mask, split_source
 from ..data.spreadsheets import write_rows
+from ..data.totals import TOTAL
 from ..optimizer import build_optimizer
 from ..tables import encoding
 from ..tables.columns import fit
@@ -94,7 +95,9 @@ class TableTask(Task):
         return output
 
     def predict(self, source: str, output: Path) -> None:
-        table = Table(source, encoding.input_names(self.assets), with_totals=False, with_blanks=True)
+        known = [value for column in self.assets["categorical"] for value in column["values"]] + (self.classes or [])
+        with_totals = any(TOTAL.fullmatch(str(value)) for value in known)  # such as the grade Average
+        table = Table(source, encoding.input_names(self.assets), with_totals, with_blanks=True)
         if "prediction" in table.names:
             raise UserError(f"{source} has a column named prediction already")
         write_rows(output, itertools.chain([[*table.names, "prediction"]], self._predicted_rows(table)))
@@ -102,8 +105,8 @@ class TableTask(Task):
     def _predicted_rows(self, table: Table) -> Iterator[Any]:
         for chunk in table.chunks():
             inputs = Arrays(**encoding.encode_inputs(chunk, self.assets))
-            if (unseen := encoding.has_unseen(inputs.arrays)).any():
-                remark(f"{chunk.where(unseen)}: from here on, {unseen.sum():,} rows have an unknown category")
+            for what, rows in encoding.unlike_training(chunk, inputs.arrays, self.assets).items():
+                remark(f"{chunk.where(rows)}: from here on, {rows.sum():,} of {len(rows):,} rows {what}")
             batches = [inputs[rows] for rows in torch.arange(len(inputs)).split(self.config.train.batch_size)]
             predictions = [each for batch in batches for each in self._predictions(batch)]
             for cells, prediction in zip(chunk.for_output(table.names, not self.classes), predictions, strict=True):
