@@ -9,7 +9,7 @@ from template.utils import Parser, run_script, say, strict_json
 
 def main() -> None:
     parser = Parser(description=__doc__)
-    parser.add_argument("run", help="a run folder")
+    parser.add_argument("run", help="a run folder, or one of its checkpoints")
     parser.add_argument("--split", metavar="NAME", help="such as test; by default the first of the run's eval.splits")
     parser.add_weights()
     parser.add_overrides("laid over the run's config")

@@ -8,7 +8,7 @@ from template.utils import Parser, run_script, say
 
 def main() -> None:
     parser = Parser(description=__doc__)
-    parser.add_argument("run", help="a run folder")
+    parser.add_argument("run", help="a run folder, or one of its checkpoints")
     parser.add_argument("input", help="a file, a folder or a glob")
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="must not exist yet")
     parser.add_weights()

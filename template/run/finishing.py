@@ -14,7 +14,8 @@ from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, reseed
 from ..utils.weights import plain_name
 from .claims import require_own
-from .weights import load_finished
+from .files import read_json
+from .weights import load_finished, set_attributes_from_data
 
 
 def save_final_weights(
@@ -41,6 +42,7 @@ def export_task(run: Path, task: Task, last_done: float) -> None:
         is_large = is_fsdp(task) and 4 * get_param_count(task) > SMALL_MODEL
         with without_weights() if is_large else nullcontext():  # they are then mapped from the file
             fresh = build_task(task.config, task.assets)
+        set_attributes_from_data(fresh, read_json(run / "task.json"))
         load_finished(fresh, run, "model", task.run_info, last_done)
         reseed(derive_seed(task.config.seed, "export"))
         require_own(run)

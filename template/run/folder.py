@@ -15,7 +15,7 @@ from ..utils import UserError, create_run_dir, is_main_process, save_config, war
 from ..utils.rendezvous import from_main
 from . import claims
 from .changes import changes, warn_of_a_new_split
-from .checkpoints import newest_intact, require_intact, run_of
+from .checkpoints import is_checkpoint, newest_intact, require_intact, run_of
 from .files import damaged_weights, read_json, read_run, write_json
 
 # What a run replaces or deletes, and the folders in which it only adds to what is there.
@@ -122,6 +122,8 @@ class RunFolder:
 
 def state_of(path: Path, config: Config, data: dict[str, str]) -> str:
     """Whether the run is "new", "unfinished", "changed" or "finished". Raises if the folder holds something else."""
+    if is_checkpoint(path) and is_run(run := run_of(path)):
+        raise UserError(f"run.dir: {path} is a checkpoint. Continue by run.dir={run}, or give it as run.branch_from")
     if not is_run(path):
         found = [each for pattern in WRITTEN for each in path.glob(pattern)] if os.path.isdir(path) else []
         if "assets" in read_json(path / "task.json"):  # of a launch that was killed before its next file

@@ -18,6 +18,7 @@ from ..training.evaluator import Results
 from ..training.modes import Switches
 from ..training.phases import OptimizerGroup
 from ..training.rates import OwnSchedulers
+from ..training.replicas import warn_of_drift
 from ..training.sharding import is_fsdp
 from ..utils import GlobalTimer, RunError, UserError, WeightEMA, exclude_from_timer, get_param_count, is_main_process
 from ..utils.failures import Failure, on_failure
@@ -74,6 +75,7 @@ class Run:
         self.statistics, self.agreed = Statistics(self.stop.started), News()
         self.scores: Results = {}
         self.has_updated = self.is_best = False  # in this step
+        self.has_drifted = False
 
     def begin(
         self,
@@ -94,7 +96,7 @@ class Run:
             "timer": timer,
             **{f"optimizers/{phase}".removesuffix("/"): each for phase, each in optimizers.items()},
             **{f"clipper/{phase}".removesuffix("/"): each for phase, each in clippers.items()},
-            "schedulers": OwnSchedulers(self.task),
+            "schedulers": OwnSchedulers(self.task, optimizers),
             "used": UsedWeights(self.task, optimizers),
             "progress": self.progress,
             "best": self.best,
@@ -179,6 +181,7 @@ class Run:
         if is_latest or self.is_best:
             with exclude_from_timer(self.timer):
                 self._require_unchanged_frozen()
+                self.has_drifted = self.has_drifted or warn_of_drift(self.task)
                 self.checkpoints.save(self.progress.step, is_latest, self.is_best)
                 self._write_summary("running")
                 wait_for_all()
@@ -240,8 +243,8 @@ class Run:
             )
             restore(checkpoint, self.state)
         if self.is_finished and (folder.has_changed or folder.branch):
-            source = folder.branch or folder.path
-            raise UserError(f"{source} has no steps left that the changes could apply to: raise the budget too")
+            source, limit = folder.branch or folder.path, "the budget" if progress.done == 1 else "train.patience"
+            raise UserError(f"{source} has no steps left that the changes could apply to: raise {limit} too")
         self.first_step = progress.step
         self.statistics.mark = (self.timer.get_time(), progress.examples, 0.0, 0.0)
 

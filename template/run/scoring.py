@@ -2,13 +2,13 @@
 
 import copy
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..task import Task, overrides
 from ..training.best import BestScore
 from ..training.evaluator import Evaluator, Results
 from ..training.phases import OptimizerGroup, weights_to_use
-from ..utils import WeightEMA
+from ..utils import WeightEMA, warn
 from ..utils.seeds import derive_seed, reseed
 from ..utils.weights import keeping, saved_tensors
 
@@ -21,12 +21,15 @@ class Scoring:
         self.task: Task = evaluator.task
         has_evaluated = evaluator.timer.get_time() > 0
         self.is_untried = overrides(self.task, "evaluate") and bool(evaluator.loaders) and not has_evaluated
+        self.is_first = True  # in this launch
 
     def __call__(self, is_last: bool) -> tuple[Results, bool]:
         """The scores, and whether they are the best so far. Only the last ones are sure to be of whole splits."""
         self.is_untried, step = False, self.task.run_info.step
         self.evaluator.timer.resume()
+        before = {name: each.clone() for name, each in self.evaluator.buffers.current().items() if self.is_first}
         scores = self._score(sample=True)
+        self._warn_of_changed_buffers(before)
         is_best = self.best.update(numbers_of(scores), step)
         if self.evaluator.has_sample and (is_last or self.best.out_of_patience):
             scores = self._score(sample=False)
@@ -45,6 +48,15 @@ class Scoring:
                 scores |= self.evaluator("_ema", sample, most_batches)
             self.task.run_info = info
         return scores
+
+    def _warn_of_changed_buffers(self, before: dict[str, Tensor]) -> None:
+        self.is_first, now = False, self.evaluator.buffers.current()
+        same = {name for name, old in before.items() if old.nan_to_num().equal(now.get(name, old).nan_to_num())}
+        if names := sorted(before.keys() - same):
+            warn(
+                f"evaluation changes the buffer {names[0]}, so eval.every may change what is learnt. "
+                "Update it only `if self.training`"
+            )
 
     def try_out(self) -> None:
         """Shows a fault in `evaluate` now rather than at the end of a long wait. The run keeps nothing of it."""

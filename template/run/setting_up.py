@@ -65,9 +65,10 @@ class SetUp:
             seeds_data = folder.source.get("seeds_data", False)
         # compat: end
         seed = self.config.seed if seeds_data else None
-        datasets, draws_data = self.placement.main_first(lambda: open_splits(self.task, splits, seed))
+        datasets, draws_data, sets_attributes = self.placement.main_first(lambda: open_splits(self.task, splits, seed))
         samples = {split: sample_of(each, split) for split, each in datasets.items() if is_indexed(each)}
         self.facts = {"seeds_data": seeds_data, "draws_data": draws_data, "examples": samples}  # for task.json
+        self.facts["data_sets_attributes"] = sets_attributes
         if not folder.checkpoint:
             from_main(lambda: warn_of_shared_examples(datasets))
         elif not folder.has_changed:

@@ -43,6 +43,6 @@ def sketch_task(config: Config, processes: int) -> Sketch:
     begin_training(task)
     train = config.train.model_copy(update={"batch_size": examples, "epochs": None})
     loader, _ = training_loader(
-        task, open_splits(task, ["train"], config.seed)[0]["train"], train, config.data, config.seed, CPU
+        task, open_splits(task, ["train"], config.seed).datasets["train"], train, config.data, config.seed, CPU
     )
     return Sketch(task, next(loader.load(CPU)).parts[0].data, examples, examples < own, layout)

@@ -20,18 +20,19 @@ from ..utils.files import replacing
 from ..utils.rendezvous import from_main
 from ..utils.seeds import derive_seed, keeping_generators, reseed
 from .changes import warn_of_a_new_split
+from .checkpoints import is_checkpoint, run_of
 from .files import read_run, record_evaluation
 from .scoring import numbers_of
 from .setting_up import build_evaluator
 from .trackers import WandbLog
-from .weights import load_task, load_trained
+from .weights import load_task, load_trained, set_attributes_from_data
 
 
 def evaluate_run(
     run: str | Path, weights: str = "final", split: str | None = None, overrides: Sequence[str] = ()
 ) -> dict[str, float]:
     """The scores on a split, by default the run's first. Among the overrides, data.path gives that split's data."""
-    run, key = Path(run).expanduser(), "data.test_path" if split == "test" else "data.val_path"
+    run, key = run_of(path := Path(run).expanduser()), "data.test_path" if split == "test" else "data.val_path"
     overrides = [each.replace("data.path=", f"{key}=", each.startswith("data.path=")) for each in overrides]
     config, saved = read_run(run, overrides)
     split = split or (config.eval.splits or ["val"])[0]
@@ -47,25 +48,28 @@ def evaluate_run(
                 warn(f"the content of {source} has changed since training, so these are not the same examples")
 
         placement = Placement(lambda: build_task(config, saved["assets"]), accelerator, config.distributed)
-        task, was_whole = placement.task, placement.is_whole
-        if was_whole:
+        task = placement.task
+        placement.main_first(lambda: set_attributes_from_data(task, saved))
+        if was_whole := placement.is_whole:
             with keeping_generators():
-                load_trained(task, run, weights)
+                load_trained(task, path, weights)
         # A task that draws its data may draw for all splits when the first is opened.
         splits = list(dict.fromkeys(["train", *config.eval.splits] * saved.get("draws_data", False) + [split]))
         seed = config.seed if saved.get("seeds_data") else None
-        dataset = placement.main_first(lambda: open_splits(task, splits, seed))[0][split]
+        dataset = placement.main_first(lambda: open_splits(task, splits, seed)).datasets[split]
         evaluator = build_evaluator(task, {split: dataset}, config, accelerator)
 
         def try_out() -> None:
             if not was_whole:
-                load_trained(task, run, weights)
+                load_trained(task, path, weights)
             evaluator.try_out()
 
         placement.place(try_out)
         scores = numbers_of(evaluator("_ema" if weights.endswith("ema") else ""))
         end_workers()
     scores[f"{split}_count"] = evaluator.count
+    if is_checkpoint(path):  # its scores are not the run's
+        return scores
     if is_main_process():
         record_evaluation(run, {"split": split, "weights": weights, "overrides": overrides, "scores": scores})
     wandb = WandbLog(config, run, "eval")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..task import RunInfo, Task, build_task, overrides
+from ..training.loaders import open_splits
 from ..utils import UserError, warn
 from ..utils.arguments import WEIGHT_KINDS
 from ..utils.frozen import frozen_checksum
@@ -16,7 +17,7 @@ from ..utils.targets import apply_average
 from ..utils.weights import load_weights, named_tensors, plain_name, read_weights
 from . import checkpoint_format
 from .changes import warn_of_a_new_split
-from .checkpoints import BEST, LATEST, is_checkpoint, list_checkpoints, require_intact
+from .checkpoints import BEST, LATEST, is_checkpoint, list_checkpoints, require_intact, run_of
 from .files import damaged_weights, read_json, read_run
 
 
@@ -25,29 +26,44 @@ def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] 
 
     A run's config names the classes to build, so load only runs that you trust.
     """
-    run = Path(run).expanduser()
+    run = run_of(source := Path(run).expanduser())
     config, saved = read_run(run, list(overrides))
     if overrides:
         warn_of_a_new_split(read_run(run)[0], config)
     with keeping_generators():
         task = build_task(config, saved["assets"])
-        load_trained(task, run, weights)
+        set_attributes_from_data(task, saved)
+        load_trained(task, source, weights)
         return task.eval()
 
 
-def load_trained(task: Task, run: Path, weights: str) -> None:
+def set_attributes_from_data(task: Task, saved: dict[str, Any]) -> None:
+    """Opens the training data again, if that left something on the task. `saved` is the run's task.json."""
+    try:
+        if saved.get("data_sets_attributes"):
+            open_splits(task, ["train"], task.config.seed if saved["seeds_data"] else None)
+    except (OSError, UserError) as error:
+        warn(f'the task lacks what dataset("train") sets on it. `prepare` would keep that without the data: {error}')
+
+
+def load_trained(task: Task, source: Path, weights: str) -> None:
+    """From a run, or from one of its checkpoints."""
+    run = run_of(source)
     if weights not in WEIGHT_KINDS:
         raise UserError(f"weights should be one of {', '.join(WEIGHT_KINDS)}, but is {weights!r}")
     summary, is_ema, steps = read_json(run / "summary.json"), weights.endswith("ema"), task.config.train.steps
     if weights == "best" and "_ema/" in (metric := str(summary.get("best", {}).get("metric"))):
         warn(f"the best checkpoint was chosen by {metric}, but `best` is not its average: that is `best-ema`")
-    if checkpoint := _choose_checkpoint(run, summary, weights.startswith("best"), "ema" if is_ema else "model"):
+    if is_checkpoint(source):
+        require_intact(source, "the run to load")
+    is_best, name = weights.startswith("best"), "ema" if is_ema else "model"
+    if checkpoint := source if is_checkpoint(source) else _choose_checkpoint(run, summary, is_best, name):
         info, last_done = _place(checkpoint_format.read(checkpoint, "progress"), run, is_ema, steps)
         _load_with_ramps(task, lambda strict: _load_checkpoint(task, checkpoint, is_ema, strict), info, last_done)
     elif is_ema and not (run / "ema.safetensors").exists() and task.config.ema.decay is None:
         raise UserError(f"{run} has no EMA: its ema.decay is null")
     else:
-        load_finished(task, run, "ema" if is_ema else "model", *_place(summary, run, is_ema, steps))
+        load_finished(task, run, name, *_place(summary, run, is_ema, steps))
     require_same_frozen(frozen_checksum(task), read_json(run / "task.json"), task.config.run.allow_changes)
 
 
@@ -123,6 +139,8 @@ def _load_with_ramps(task: Task, load: Callable[[bool], None], info: RunInfo, la
 def load_finished(task: Task, run: Path, name: str, info: RunInfo, last_done: float) -> None:
     last = run / LATEST / f"step-{info.step}"
     has_own_state = overrides(task, "set_extra_state") and checkpoint_format.is_intact(last)
+    if overrides(task, "set_extra_state") and not has_own_state:
+        warn(f"{last} is missing or damaged, so the task may lack its extra state")
 
     def load(strict: bool) -> None:
         if has_own_state:  # which the final files lack

@@ -31,6 +31,7 @@ class Comparison:
 
         configs = [run.config for run in runs if run.config]
         keys = dict.fromkeys(key for config in configs for key in config if not key.startswith(("run.", "wandb.")))
+        keys["run.branch_from"] = None
         for key in set(over) - keys.keys():
             raise UserError(f"--over: no run has the key {key}{did_you_mean(key, keys)}")
         self.over = list(dict.fromkeys(["seed", *over]))

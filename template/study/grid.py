@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ..config import Config, load_config
 from ..data.checksums import digest
+from ..data.files import is_run
 from ..data.fingerprints import fingerprints_of
 from ..run.folder import state_of
 from ..task import build_task
@@ -47,7 +48,9 @@ def plan(files: list[str], overrides: list[str]) -> list[Job]:
     configs = [load_config(files, [f"{key}={value}" for key, value in chosen.items()]) for chosen in choices]
     if not configs[0].run.dir:
         raise UserError("a sweep needs run.dir, the folder for its runs")
-    folders = Folders(Path(configs[0].run.dir).expanduser(), configs)
+    if is_run(root := Path(configs[0].run.dir).expanduser()):
+        raise UserError(f"run.dir: {root} is a run, and a sweep needs a folder of its own")
+    folders = Folders(root, configs)
     jobs, built = [], set()
     for chosen, config in zip(choices, configs, strict=True):
         chosen.pop("run.dir", None)
@@ -78,5 +81,10 @@ def _read_grid(overrides: list[str]) -> dict[str, list[str]]:
 def _try_to_build(config: Config) -> None:
     with redirect_stdout(io.StringIO()):
         task = build_task(config)
-        if not any(map(is_lazy, task.parameters())):
-            task.optimizers()
+        try:
+            if not any(map(is_lazy, task.parameters())):
+                task.optimizers()
+        except UserError:
+            raise
+        except Exception:  # they may need what `dataset` sets. Any other fault shows in the run
+            pass

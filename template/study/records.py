@@ -99,6 +99,8 @@ def _read(folder: Path, name: str) -> Record:
     status = str(summary["status"]) if is_whole else "damaged"
     if config:  # an older run lacks the newer keys
         config |= {key: value for key, value in DEFAULTS.items() if key not in config}
+    if config.get("run.branch_from"):  # the step alone, since each seed has a parent of its own
+        config["run.branch_from"] = Path(config["run.branch_from"]).name
     record = Record(folder, name, config, status, {}, summary.get("best") or {})
     if is_whole:
         record.last = _numbers({**summary["metrics"], **{key: summary.get(key) for key in ("step", "train_seconds")}})

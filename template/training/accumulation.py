@@ -18,6 +18,7 @@ from ..utils.gradients import local_gradients
 from ..utils.processes import sum_over_processes
 from ..utils.seeds import derive_seed, reseed
 from ..utils.shards import replicas_of
+from ..utils.weights import list_tensors
 from .exchange import Exchange
 from .guard import Guard
 from .phases import OptimizerGroup
@@ -45,6 +46,7 @@ class Accumulator:
         self.buffers = Buffers(task)
         self.exchange = Exchange(self.device, replicas_of(next(task.parameters())) if self.sharded else None)
         self.count_exchange = Exchange(self.device, None)
+        self.first_parameters = len(list_tensors(task, "_parameters"))
         self.batch: Any = None
         self.has_warned = False
 
@@ -100,6 +102,8 @@ class Accumulator:
         """Leaves the global batch's gradient in the parameters. `news` is summed in the same collective."""
         if self.sharded:
             reshard(self.task)
+            if len(list_tensors(self.task, "_parameters")) > self.first_parameters:
+                raise UserError("a parameter was added during training, which FSDP cannot shard: add it in build_model")
         self.optimizer.look_again()
         parameters = [each for each in self.optimizer.parameters() if each.requires_grad]
         if self.optimizer.phase and not sum_over_processes([bool(self.sums)])[0]:

@@ -3,6 +3,8 @@
 import inspect
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +78,7 @@ class Evaluator:
             micro_batch.begin()
             return means
 
-        with eval_mode(self.task), self.accelerator.autocast():
+        with eval_mode(self.task), self.accelerator.autocast(), _taking_back_appends(self.task):
             try:
                 return list(averages(first()))
             except torch.OutOfMemoryError:
@@ -139,6 +141,16 @@ class Evaluator:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.count = state["count"]
         self.timer.load_state_dict(state)
+
+
+@contextmanager
+def _taking_back_appends(task: Task) -> Iterator[None]:
+    lists = {name: (each, len(each)) for name, each in vars(task).items() if isinstance(each, list)}
+    yield
+    for name, (each, length) in lists.items():
+        if len(each) > length:
+            del each[length:]
+            warn(f"forward adds to self.{name}, which gets only one process's examples: for a whole split, use Collect")
 
 
 def _total(shares: list[Share]) -> Sums:

@@ -3,7 +3,8 @@
 import math
 import multiprocessing
 import sys
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,19 +19,34 @@ from ..utils.console import note
 from ..utils.seeds import derive_seed, has_drawn_since, reseed
 
 
-def open_splits(task: Task, splits: list[str], seed: int | None) -> tuple[dict[str, Any], bool]:
-    """The same data in every launch, even if the task draws it. Also tells whether it drew for any split."""
-    datasets, is_drawn = {}, False
+class Splits(NamedTuple):
+    datasets: dict[str, Any]
+    is_drawn: bool  # the task drew random numbers for one of them
+    sets_attributes: bool  # opening "train" left something on the task, such as a mean
+
+
+def open_splits(task: Task, splits: list[str], seed: int | None) -> Splits:
+    """The same data in every launch, even if the task draws it."""
+    datasets, is_drawn, sets_attributes = {}, False, False
     for split in splits:
         if seed is not None:
             reseed(derive_seed(seed, "dataset", split))
+        before = _attributes(task)
         datasets[split] = task.dataset(split)
         is_drawn |= seed is not None and has_drawn_since(derive_seed(seed, "dataset", split))
+        new = [value for name, value in _attributes(task).items() if value is not before.get(name)]
+        sets_attributes |= split == "train" and any(value is not datasets[split] for value in new)
         if isinstance(datasets[split], torch.utils.data.DataLoader):
             raise UserError(
                 f'dataset("{split}") returns a DataLoader, but the loop makes the batches: return its dataset'
             )
-    return datasets, is_drawn
+    return Splits(datasets, is_drawn, sets_attributes)
+
+
+def _attributes(task: Task) -> dict[str, Any]:
+    """Without cached properties, which come back by themselves."""
+    found = vars(task) | dict(task.named_buffers(recurse=False)) | dict(task.named_children())
+    return {name: each for name, each in found.items() if not isinstance(getattr(type(task), name, 0), cached_property)}
 
 
 def training_loader(

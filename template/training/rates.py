@@ -1,12 +1,15 @@
 """Learning rates: the `schedule:` section as a function of the step, and a task's own schedulers."""
 
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from types import SimpleNamespace
 from typing import Any
 
+from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..config.schema import Schedule
+from ..task import Task, overrides
 from ..utils import cosine_lr, warn, wsd_lr
 from ..utils.schedules import Adjust
 from .phases import OptimizerGroup
@@ -38,34 +41,64 @@ def build_schedule(settings: Schedule, optimizers: dict[str, OptimizerGroup], st
 
 
 class OwnSchedulers:
-    """The state of the torch schedulers that a task keeps as attributes, alone or in a list or dict."""
+    """The state of the torch schedulers that a task keeps as attributes, alone or in lists and dicts."""
 
-    def __init__(self, task: object) -> None:
-        self.task = task
-        self.first_rates = {
-            name: [group.get("initial_lr") for group in each.optimizer.param_groups]
-            for name, each in self._find().items()
-        }
-
-    def _find(self) -> dict[str, LRScheduler]:
-        found: dict[str, LRScheduler] = {}
-        for name, value in vars(self.task).items():
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            found |= {f"{name}-{n}": each for n, each in enumerate(islice(items, 100)) if isinstance(each, LRScheduler)}
-        return found
+    def __init__(self, task: Task, optimizers: dict[str, OptimizerGroup]) -> None:
+        self.task, found = task, _steppers(vars(task))
+        self.schedulers = {name: each for name, each in found.items() if isinstance(each, LRScheduler)}
+        self.optimizers = [each for group in optimizers.values() for each in group.optimizers]
+        self.known = set(self.schedulers)  # and those that were warned of
+        self.as_built = {name: _settings(each.state_dict()) for name, each in self.schedulers.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: [each.state_dict(), self.first_rates.get(name)] for name, each in self._find().items()}
+        now = _steppers(vars(self.task))
+        for name, each in now.items():
+            if not (name in self.known or each in self.optimizers or overrides(self.task, "get_extra_state")):
+                self.known.add(name)
+                warn(
+                    f"checkpoints will not bring back self.{name.partition('-')[0]}, which is no torch scheduler or "
+                    "optimizer from `optimizers`. Keep its state by get_extra_state and set_extra_state"
+                )
+        return {name: [now[name].state_dict(), built] for name, built in self.as_built.items() if name in now}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, scheduler in self._find().items():
-            if name in state:
-                saved, first_rates = state[name]
-                is_same = first_rates == self.first_rates.get(name)
-                scheduler.load_state_dict(saved if is_same else _without_rates(saved))
+        for name in sorted(self.schedulers.keys() & state.keys()):
+            scheduler, (saved, built_before), changed = self.schedulers[name], state[name], list[str]()
+            scheduler.load_state_dict(_without_changed(saved, built_before, self.as_built[name], changed))
+            if arguments := [key for key in changed if not key.endswith(("_lrs", "_last_lr"))]:
+                rate = scheduler.optimizer.param_groups[0]["lr"]
+                warn(f"{type(scheduler).__name__} has another {arguments[0]} now, and goes on from the rate {rate:g}")
 
 
-def _without_rates(state: dict[str, Any]) -> dict[str, Any]:
-    """So that a scheduler, and those inside it, keep the rates that this launch gave them."""
-    inner = {"_schedulers": list(map(_without_rates, state["_schedulers"]))} if "_schedulers" in state else {}
-    return {name: value for name, value in state.items() if name not in ("base_lrs", "max_lrs")} | inner
+def _steppers(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Whatever is like a scheduler or an optimizer."""
+
+    def inside(value: Any) -> Iterator[Any]:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        return islice(items, 100)
+
+    return {
+        f"{name}-{number}": each
+        for name, value in attributes.items()
+        for number, each in enumerate(chain.from_iterable(map(inside, inside(value))))
+        if hasattr(type(each), "step") and hasattr(type(each), "load_state_dict") and not isinstance(each, nn.Module)
+    }
+
+
+def _settings(state: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's state as text, to compare."""
+    return {key: list(map(_settings, value)) if key == "_schedulers" else repr(value) for key, value in state.items()}
+
+
+def _without_changed(saved: Any, built_before: Any, built_now: Any, changed: list[str]) -> dict[str, Any]:
+    """So that a scheduler, and those inside it, keep the arguments that this launch changed. Adds them to `changed`."""
+    kept = {}
+    for key, value in saved.items():
+        if key == "_schedulers":
+            inner = zip(value, built_before[key], built_now[key], strict=True)
+            kept[key] = [_without_changed(*each, changed) for each in inner]
+        elif built_before.get(key) == built_now.get(key):
+            kept[key] = value
+        else:
+            changed.append(key)
+    return kept

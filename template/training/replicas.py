@@ -4,6 +4,7 @@ There is no DistributedDataParallel, which fixes the trainable parameters when i
 in one backward pass. Summing afterwards allows any number of passes, over any parameters.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from ..utils import gather, is_distributed, is_main_process, warn
 from ..utils.gradients import total_norm
 from ..utils.processes import as_vector, from_each_process
+from ..utils.shards import is_sharded
 from ..utils.weights import list_tensors, put_back
 
 BUCKET = 1 << 24  # numbers in one collective, which need as much memory again
@@ -77,6 +79,22 @@ def take_from_main(tensors: list[Tensor]) -> None:
     if not is_main_process():
         for tensor, piece in zip(tensors, flat.split([each.nbytes for each in tensors]), strict=True):
             tensor.copy_(piece.view(tensor.dtype).view(tensor.shape))
+
+
+@torch.no_grad()
+def warn_of_drift(model: nn.Module) -> bool:
+    """Whether the processes' copies of a parameter differ, as when `forward` changes it from its own examples."""
+    own = {name: each for name, each in model.named_parameters() if each.requires_grad and not is_sharded(each)}
+    if not (own and is_distributed()):
+        return False
+    norms = torch.tensor(from_each_process([each.norm().item() for each in own.values()]))
+    differs = ~norms.isclose(norms[0], equal_nan=True).all(0)
+    if names := list(itertools.compress(own, differs)):
+        warn(
+            f"the processes have different values in the parameter {names[0]}, so the run depends on the layout, and a "
+            "resume is not exact. If forward changes it, as by max_norm, do so from the whole batch, with `gather`."
+        )
+    return bool(names)
 
 
 class Buffers:

@@ -576,3 +576,80 @@ class Faulty(Base):
 class WithClosure(Base):
     def optimizers(self):
         return [torch.optim.LBFGS(self.parameters(), 0.2, max_iter=3)]
+
+
+class FromTheData(Base):
+    """What `dataset("train")` leaves on the task is needed wherever the model is used."""
+
+    scale = 1.0
+
+    def dataset(self, split):
+        if split == "train":
+            self.scale, self.length = torch.rand(()).item(), ROWS
+            self.register_buffer("mean", torch.ones(4).double())
+        return [row | {"x": row["x"] - self.mean} for row in rows(split)]
+
+    def optimizers(self):
+        return [torch.optim.SGD(self.parameters(), 1 / self.length)]
+
+    def errors(self, batch):
+        return super().errors(batch) * self.scale
+
+    def export(self, folder):
+        (folder / "scale").write_text(str(self.scale))
+
+
+class Decaying(Base):
+    class Config(Section):
+        gamma: float = 0.5
+
+    def optimizers(self):
+        found = super().optimizers()
+        self.schedulers = {"all": [torch.optim.lr_scheduler.StepLR(self.optimizer, 2, self.settings.gamma)]}
+        return found
+
+    def after_step(self, done):
+        self.schedulers["all"][0].step()
+
+
+class LateScheduler(Base):
+    def after_step(self, done):
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 2)
+
+
+class SecondOptimizer(Base):
+    def optimizers(self):
+        self.second = torch.optim.Adam(self.model[0].parameters())
+        return super().optimizers()
+
+
+class Appending(Base):
+    def network(self):
+        self.errors_seen = []
+        return layers()
+
+    def forward(self, batch):
+        if not self.training:
+            self.errors_seen += self.errors(batch).tolist()
+        return super().forward(batch)
+
+    def evaluate(self):
+        seen, self.errors_seen = self.errors_seen, []
+        return {"seen": len(seen)}
+
+
+class Centring(Base):
+    def network(self):
+        self.register_buffer("centre", torch.zeros(4).double())
+        return layers()
+
+    def forward(self, batch):
+        self.centre.lerp_(batch["x"].mean(0), 0.1)
+        return super().forward(batch)
+
+
+class InitFromData(Base):
+    def forward(self, batch):
+        if self.training and not self.run_info.step:
+            self.model[-1].bias.data.copy_(batch["y"].mean())
+        return super().forward(batch)

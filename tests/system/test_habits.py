@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import signal
 import textwrap
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 
 import train as train_py
 from template.api import evaluate_run, load_config, load_task
+from template.study.grid import plan
 from template.task import build_task
 from template.utils import AverageMeter, RunError, UserError
 
@@ -221,10 +223,15 @@ def test_a_batch_larger_than_an_epoch_is_the_epoch(run, capsys):
         (habits.Resting, "model trains in eval mode, so its dropout is off"),
         (habits.Half, "small updates vanish in weights that are bf16"),
         (habits.OwnGenerator, "the train dataset has its own generator"),
+        (habits.LateScheduler, "checkpoints will not bring back self.scheduler"),
+        (habits.SecondOptimizer, "checkpoints will not bring back self.second"),
+        (habits.Appending, "forward adds to self.errors_seen"),
+        (habits.Centring, "evaluation changes the buffer centre"),
     ],
 )
 def test_a_surprise_is_told(habit, told, run, capsys):
-    assert np.isfinite(here(run, habit)["metrics"]["val_ema/loss"]) and told in "".join(capsys.readouterr())
+    assert np.isfinite(here(run, habit)["metrics"]["val_ema/loss"])
+    assert "".join(capsys.readouterr()).count(told) == 1
 
 
 def test_a_run_with_nothing_to_learn_from_fails(tmp_path):
@@ -267,17 +274,70 @@ def test_a_half_precision_metric_is_summed_in_full_precision(run):
     assert summary(run)["metrics"]["val/level"] == summary(run)["metrics"]["train/level"] == 1
 
 
+def test_a_parameter_that_differs_between_processes_is_named(run):
+    assert train(run, *words(habits.InitFromData), processes=2).ok().err.count("in the parameter model.2.bias") == 1
+
+
+def test_the_trial_batch_is_in_no_evaluation(run):
+    here(run, habits.Appending)
+    assert {*curve(run, "val/seen"), evaluate_run(run)["val/seen"]} == {habits.ROWS}
+
+
+def test_what_the_training_data_leaves_on_the_task_is_there_wherever_it_is_used(run, tmp_path):
+    found = here(run, habits.FromTheData)
+    assert evaluate_run(run)["val/loss"] == found["metrics"]["val/loss"]
+    assert float((run / "scale").read_text()) == load_task(run).scale != 1
+    assert len(plan([], words(habits.FromTheData, f"run.dir={tmp_path / 'sweep'}", "seed=0,1"))) == 2
+
+
+def test_a_schedulers_changed_argument_wins_in_a_branch(run, tmp_path, capsys):
+    here(run, habits.Decaying, "checkpoint.keep_every=3")
+    here(branch := tmp_path / "branch", habits.Decaying, f"run.branch_from={run}/checkpoints/step-3", "task.gamma=0.9")
+    assert curve(branch, "lr")[3:] == pytest.approx([0.05 * 0.5 * 0.9 ** (n // 2 - 1) for n in range(3, STEPS)])
+    assert "has another gamma" in capsys.readouterr().err
+    here(again := tmp_path / "again", habits.Decaying, f"run.branch_from={run}/checkpoints/step-3")
+    assert outcome(again)[0] == outcome(run)[0] and capsys.readouterr().err == ""
+
+
+def test_any_checkpoint_can_be_scored_but_is_no_run_dir(run):
+    here(run, habits.Base, "checkpoint.keep_every=3")
+    checkpoint = run / "checkpoints" / "step-6"
+    assert evaluate_run(checkpoint)["val/loss"] == curve(run, "val/loss")[1]
+    assert evaluate_run(checkpoint, "ema")["val_ema/loss"] == curve(run, "val_ema/loss")[1]
+    assert not (run / "evaluations.jsonl").exists()  # which the report takes for the run's own scores
+    with pytest.raises(UserError, match="is a checkpoint.*run.branch_from"):
+        here(checkpoint, habits.Base)
+    with pytest.raises(UserError, match="is a run"):
+        plan([str(run / "config.yaml")], ["seed=0,1"])
+
+
+def test_a_run_out_of_patience_says_so(run):
+    here(run, habits.Base, "train.patience=1", "checkpoint.best_metric=val/loss", "checkpoint.best_mode=max")
+    with pytest.raises(UserError, match="raise train.patience"):
+        train_py.train(load_config([run / "config.yaml"], ["train.steps=500", "run.allow_changes=true"]))
+
+
+def test_extra_state_that_went_with_the_checkpoints_is_missed_aloud(run, capsys):
+    here(run, habits.ExtraState)
+    shutil.rmtree(run / "checkpoints")
+    assert load_task(run) and "extra state" in capsys.readouterr().err
+
+
 def test_a_buffer_that_differs_between_processes_is_named(run):
     assert train(run, *words(habits.Tally), processes=2).ok().err.count("in the buffer seen,") == 1
 
 
 @pytest.mark.parametrize(
     ("habit", "told"),
-    [(habits.Penalty, "takes a gradient itself"), (habits.Outside, "outside the task's forward and evaluate")],
+    [
+        (habits.Penalty, "takes a gradient itself"),
+        (habits.Outside, "outside the task's forward and evaluate"),
+        (habits.LaterModule, "was added during training"),
+    ],
 )
 def test_what_fsdp_cannot_do_is_refused_by_name(habit, told, run):
     train(run, *words(habit, "distributed.fsdp=true"), processes=2).refused(told, "FSDP")
-    assert not run.exists()
+    assert run.exists() == (habit is habits.LaterModule)  # which had a checkpoint by then
 
 
 @pytest.mark.parametrize("habit", [habits.Unfreezing, habits.Scheduler, habits.ExtraState])

@@ -39,6 +39,13 @@ def test_a_sweep_knows_a_folder_of_the_release(run):
     assert [(job.folder.name, job.is_finished) for job in jobs] == [(folder.name, True), ("seed=1", False)]
 
 
+def test_branches_from_different_steps_are_different_settings(run, tmp_path):
+    train(parent := tmp_path / "parent", TOY, "train.steps=4", "checkpoint.keep_every=1").ok()
+    for step in (1, 2):
+        train(run / str(step), TOY, "train.steps=4", f"run.branch_from={parent}/checkpoints/step-{step}").ok()
+    assert sorted(row["run.branch_from"] for row in report(run)) == ["step-1", "step-2"]
+
+
 def test_long_values_get_names_that_fit(run):
     values = f"{'あ' * 37},{'い' * 37}"
     jobs = plan([], [f"run.dir={run}", *(f"{key}={values}" for key in ("wandb.project", "wandb.entity"))])
