@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -18,6 +19,10 @@ def pytest_configure(config):
     os.environ.update(WANDB_CONFIG_DIR=scratch, WANDB_CACHE_DIR=scratch, NETRC=f"{scratch}/netrc")
     os.environ.pop("WANDB_API_KEY", None)
     torch.set_num_threads(1)
+    # `nohup` and `&` ignore these, and launched runs would inherit that. They do not inherit a handler.
+    for each in (signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(each) == signal.SIG_IGN:
+            signal.signal(each, lambda *_: None)
     # selftests: begin
     from hypothesis import HealthCheck, settings
 
