@@ -1,0 +1,131 @@
+"""Classification or regression on the rows of a table."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+
+from ..config import Section
+from ..data.arrays import Arrays
+from ..data.cache import cached, remark
+from ..data.splits import split_mask, split_source
+from ..data.spreadsheets import write_rows
+from ..data.totals import TOTAL
+from ..optimizer import build_optimizer
+from ..tables import encoding
+from ..tables.columns import fit
+from ..tables.noise import unexplained_share
+from ..tables.reading import Table
+from ..task import Mean, Task
+from ..utils import UserError
+from ..utils.console import say_table
+
+FEW_ROWS = 300
+
+
+class TableTask(Task):
+    class Config(Section):
+        kind: Literal["auto", "classification", "regression"] = Field("auto", description="auto goes by the target.")
+        ignore: list[str] = Field([], description="Columns to leave out: [a,b].")
+        categorical: list[str] = Field([], description="Columns that hold categories, whatever they look like.")
+        max_categories: int = Field(100, ge=1, description="How many values of a column get an input of their own.")
+        prior: float = Field(
+            1500, ge=0, description="Unless optim sets it, AdamW's weight decay is this over the rows."
+        )
+
+    prepared_from = ("data.target", "task.kind", "task.ignore", "task.categorical", "task.max_categories")
+    eval_defaults = {"batch_size": 2048, "max_examples": 10_000}
+
+    def prepare(self) -> dict[str, Any]:
+        data = self.config.data
+        table = Table(data.path, [data.target], with_totals=False)
+        key = [table.key, self.config.seed, data.val_fraction, bool(data.val_path), self.config.task]
+        rows = split_mask(self.config, "train", table.length)
+        fitted = cached(key, lambda _: fit(table.chunks(rows), data.target, self.settings))[1]
+        _describe(table, fitted)
+        count, noise = int(rows.sum()), 1.0
+        if count < FEW_ROWS:  # the full decay would keep even a plain rule from being learnt
+            arrays, _ = encoding.encode(table, rows, fitted)
+            batch = arrays[np.arange(len(arrays))]
+            share = unexplained_share(encoding.to_matrix(batch, encoding.one_hot_width(fitted)), batch["target"])
+            noise = round(min(1, max(2 * share, count / FEW_ROWS)), 3)
+        return fitted | {"rows": count, "noise": noise, "with_totals": False}
+
+    def build_model(self, **arguments: Any) -> Any:
+        self.classes, self.width = self.assets["target"].get("classes"), encoding.one_hot_width(self.assets)
+        self.outputs = len(self.classes) if self.classes else 1
+        return super().build_model(in_features=encoding.in_features(self.assets), out_features=self.outputs)
+
+    def dataset(self, split: str) -> Arrays:
+        table = Table(split_source(self.config, split), [self.config.data.target], self.assets.get("with_totals", True))
+        arrays, notes = encoding.encode(table, split_mask(self.config, split, table.length), self.assets)
+        for note in notes:
+            remark(note)
+        return arrays
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """A small, noisy table needs a strong decay not to be learnt by heart, and a large one needs next to none."""
+        decay = {"weight_decay": self.settings.prior * self.assets.get("noise", 1) / self.assets["rows"]}
+        is_adamw = self.config.optim["_target_"].endswith("AdamW")
+        return [
+            build_optimizer(
+                (decay if is_adamw else {}) | self.config.optim, self.parameters(), self.config.train.decay_all
+            )
+        ]
+
+    def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, Mean]:
+        output, target = self._outputs(batch), batch["target"]
+        if self.classes:
+            loss = F.cross_entropy(output, target, reduction="sum", ignore_index=encoding.UNSEEN)
+            known = len(target) if self.training else (target != encoding.UNSEEN).sum()
+            return {"loss": Mean(loss, known), "accuracy": Mean.of(output.argmax(1) == target)}
+        error = output.squeeze(1) - target
+        in_units = error.detach() * self.assets["target"]["scale"]
+        return {"loss": Mean.of(error.square()), "mse": Mean.of(in_units.square()), "mae": Mean.of(in_units.abs())}
+
+    def _outputs(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        output = self.model(matrix := encoding.to_matrix(batch, self.width)).float()
+        if output.shape != (len(matrix), self.outputs):
+            raise UserError(f"the model must return {(len(matrix), self.outputs)}, but returns {tuple(output.shape)}")
+        return output
+
+    def predict(self, source: str, output: Path) -> None:
+        known = [value for column in self.assets["categorical"] for value in column["values"]] + (self.classes or [])
+        with_totals = any(TOTAL.fullmatch(str(value)) for value in known)  # such as the grade Average
+        table = Table(source, encoding.input_names(self.assets), with_totals, with_blanks=True)
+        if "prediction" in table.names:
+            raise UserError(f"{source} has a column named prediction already")
+        write_rows(output, itertools.chain([[*table.names, "prediction"]], self._predicted_rows(table)))
+
+    def _predicted_rows(self, table: Table) -> Iterator[Any]:
+        for chunk in table.chunks():
+            inputs = Arrays(**encoding.encode_inputs(chunk, self.assets))
+            for what, rows in encoding.unlike_training(chunk, inputs.arrays, self.assets).items():
+                remark(f"{chunk.where(rows)}: from here on, {rows.sum():,} of {len(rows):,} rows {what}")
+            batches = [inputs[rows] for rows in torch.arange(len(inputs)).split(self.config.train.batch_size)]
+            predictions = [each for batch in batches for each in self._predictions(batch)]
+            for cells, prediction in zip(chunk.for_output(table.names, not self.classes), predictions, strict=True):
+                yield [*cells, prediction]
+
+    def _predictions(self, batch: dict[str, torch.Tensor]) -> list[Any]:
+        output = self._outputs({name: each.to(self.device) for name, each in batch.items()}).cpu()
+        if self.classes:
+            return [self.classes[index] for index in output.argmax(1).tolist()]
+        return (output.squeeze(1).double() * self.assets["target"]["scale"] + self.assets["target"]["mean"]).tolist()
+
+
+def _describe(table: Table, fitted: dict[str, Any]) -> None:
+    target = fitted["target"]
+    kind = f"classification into {len(target['classes']):,} classes" if "classes" in target else "regression"
+    rows = {"table": f"{table.path}: {table.length:,} rows", "target": f"{target['name']}, as {kind}"}
+    for name in ("numeric", "categorical"):
+        if columns := [column["name"] for column in fitted[name]]:
+            rows[name] = ", ".join(columns[:8]) + f" and {len(columns) - 8:,} more" * (len(columns) > 8)
+    say_table(rows)
+    for note in fitted.pop("notes"):
+        remark(note)
