@@ -3,8 +3,7 @@
 import sys
 from contextlib import redirect_stdout
 
-from template.api import evaluate_run
-from template.utils import Parser, run_script, say, strict_json
+from accelerate_template import Parser, evaluate_run, run_script, say, strict_json
 
 
 def main() -> None:

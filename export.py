@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from template.api import export_run
-from template.utils import Parser, run_script, say
+from accelerate_template import Parser, export_run, run_script, say
 
 
 def main() -> None:

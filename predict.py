@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from template.api import predict_run
-from template.utils import Parser, run_script, say
+from accelerate_template import Parser, predict_run, run_script, say
 
 
 def main() -> None:

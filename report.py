@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from template.api import compare_runs
-from template.utils import Parser, run_script
+from accelerate_template import Parser, compare_runs, run_script
 
 
 def main() -> None:

@@ -3,8 +3,7 @@
 The same command skips the runs that are finished and continues the rest.
 """
 
-from template.api import run_sweep
-from template.utils import Parser, run_script
+from accelerate_template import Parser, run_script, run_sweep
 
 
 def main() -> None:

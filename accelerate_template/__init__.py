@@ -1,12 +1,51 @@
-"""The accelerate-template command: cookiecutter, on the repository that came with this package."""
+"""The library under train.py. These are its public names; only readers/, tables/, chat/ and testing/ add more."""
 
-import sys
-from pathlib import Path
+from .config.loading import Parser, load_config, parse_command_line
+from .config.schema import Config, Section
+from .config.targets import instantiate
+from .config.yaml import load_config_from_yaml
+from .data.datasets import Arrays, Rollouts
+from .data.paths import find_files, split_mask, split_source
+from .data.seeds import derive_seed, set_seed
+from .distributed.accelerator import build_accelerator, default_dtype, init_distributed
+from .distributed.fsdp import blocks
+from .distributed.group import gather, get_rank, get_world_size, is_distributed, is_main_process, world_info_from_env
+from .distributed.large_models import frozen_copy, load_later, weights_can_wait, without_weights
+from .distributed.shutdown import run_script
+from .errors import RunError, UserError
+from .files import strict_json, write_rows
+from .log.console import note, say, say_table, warn
+from .log.trackers import init_wandb
+from .modules import freeze_pretrained, get_param_count
+from .project import __version__, register_project
+from .run import launch_run
+from .step.metrics import AverageMeter, Collect, Mean, reduce_loss
+from .step.optimizers import RateScale, build_optimizer, prepare_optimizers
+from .store.folder import create_run_dir, save_config
+from .store.trained import load_task
+from .store.weights import load_model, save_model
+from .task import Task
+from .tools.inference import evaluate_run, export_run, predict_run
+from .tools.plan import plan_run
+from .tools.report import compare_runs
+from .tools.sweep import run_sweep
 
-
-def main() -> None:
-    from cookiecutter.cli import main as cookiecutter
-
-    package = Path(__file__).parent
-    repository = package / "repository" if (package / "repository").is_dir() else package.parent
-    cookiecutter([str(repository), *sys.argv[1:]], prog_name="accelerate-template")
+# fmt: off
+__all__ = [
+    # For a task:
+    "Task", "Section", "Mean", "Collect", "Arrays", "Rollouts", "UserError", "RunError",
+    "build_optimizer", "blocks", "gather", "freeze_pretrained", "frozen_copy", "derive_seed",
+    "find_files", "split_source", "split_mask", "write_rows", "say", "say_table", "note", "warn",
+    "without_weights", "weights_can_wait", "load_later",
+    # For train.py:
+    "Config", "load_config", "parse_command_line", "run_script", "build_accelerator", "launch_run",
+    "prepare_optimizers", "RateScale",
+    # For the other scripts, and for notebooks:
+    "load_task", "evaluate_run", "predict_run", "export_run", "plan_run", "run_sweep", "compare_runs",
+    "Parser", "strict_json", "register_project", "__version__",
+    # Helpers that work in any script:
+    "AverageMeter", "reduce_loss", "get_param_count", "set_seed", "default_dtype", "init_distributed",
+    "world_info_from_env", "get_rank", "get_world_size", "is_distributed", "is_main_process",
+    "load_config_from_yaml", "instantiate", "create_run_dir", "save_config", "init_wandb", "save_model", "load_model",
+]
+# fmt: on

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from template.api import load_task
-
 from .measuring import print_table
+from accelerate_template import load_task
 
 SAMPLES = 50  # of each class
 

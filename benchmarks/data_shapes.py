@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from template.api import load_config
-
 from .growth import HEADER, compare, watched
 from .measuring import ROOT, print_table
+from accelerate_template import load_config
 
 IMAGE, LM = "--config=configs/image.yaml", "--config=configs/lm.yaml"
 draw = np.random.default_rng(0)

@@ -17,9 +17,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from template.task import Mean, Task
-
 from .measuring import print_table, python
+from accelerate_template import Mean, Task
 
 STEPS, BATCH, RATE = 30, 20, 0.05
 PROCESSES, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -112,8 +111,9 @@ class PointsTask(Task):
 
 
 def with_ours(net: Net, folder: Path, noise: float, stop: int) -> float:
-    from template.api import load_config
     from train import train
+
+    from accelerate_template import load_config
 
     settings = ["task._target_=benchmarks.frameworks.PointsTask", "model._target_=benchmarks.frameworks.Net"]
     settings += [f"model.noise={noise}", f"train.steps={stop}", f"train.batch_size={BATCH}", "schedule.kind=none"]

@@ -15,15 +15,15 @@ import numpy as np
 import psutil
 import torch
 
-from template.config import load_config
-from template.data.stream import Stream
-from template.run.checkpoints import Checkpoints
-from template.run.files import parse_row
-from template.task import build_task
-from template.training.loaders import training_loader
 from template.utils import AutoGradClipper
 
 from .measuring import QUIET, ROOT, print_table, python
+from accelerate_template import load_config
+from accelerate_template.data.splits import training_loader
+from accelerate_template.log.logger import parse_row
+from accelerate_template.readers.stream import Stream
+from accelerate_template.store.checkpointer import Checkpointer
+from accelerate_template.task import build_task
 
 HEADER = ["what", "this", "against", "ratio"]
 
@@ -75,7 +75,7 @@ def _time_saves(parts: dict[str, Any]) -> tuple[float, float]:
     stalls, saves = [], []
     with tempfile.TemporaryDirectory(dir=ROOT) as folder:
         Path(folder, "metrics.jsonl").touch()
-        checkpoints = Checkpoints(Path(folder), parts, keep=1)
+        checkpoints = Checkpointer(Path(folder), parts, keep=1)
         for step in range(3):
             start = time.perf_counter()
             checkpoints.save(step, latest=True, best=False)

@@ -38,7 +38,7 @@ def make_llama(folder: Path, shape: dict[str, int]) -> int:
 
 
 def note_peaks(notes: str) -> None:
-    import template.run.launch as launch
+    from accelerate_template.run import Run
 
     def note(part: str) -> None:
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
@@ -58,9 +58,9 @@ def note_peaks(notes: str) -> None:
 
         setattr(owner, name, noted)
 
-    noting(launch.Run, "_resume", "start", "resume")
-    noting(launch.Run, "save", "training", "saving")
-    noting(launch.Run, "finish", "training", "export")
+    noting(Run, "_resume", "start", "resume")
+    noting(Run, "save", "training", "saving")
+    noting(Run, "finish", "training", "export")
 
 
 def peaks(folder: Path, processes: int, *settings: str) -> dict[str, int]:

@@ -14,7 +14,7 @@ def peer_seconds() -> float:
     import torch
     from stable_baselines3 import SAC
 
-    from template.api import load_config
+    from accelerate_template import load_config
 
     config = load_config(["configs/sac.yaml"])
     networks = {"net_arch": [config.model["width"]] * config.model["depth"], "activation_fn": torch.nn.GELU}

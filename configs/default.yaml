@@ -17,9 +17,9 @@ model:
 
 data:
   path: data/digits.csv # your data, which the task reads
-  # readers: begin
+  # tables: begin
   target: label # the column to predict
-  # readers: end
+  # tables: end
   val_path: null # validation data; without it, val_fraction is held out
   val_fraction: 0.2
   workers: 0 # loader processes for each rank
@@ -28,9 +28,9 @@ optim:
   _target_: torch.optim.AdamW # any torch optimizer
   lr: 6e-3 # the peak rate
   # weight_decay: 0.1 # not on biases and norm weights, unless train.decay_all is true
-  # readers: begin
+  # tables: begin
   # Unset, the table task sets the decay by the table's size.
-  # readers: end
+  # tables: end
 
 train:
   steps: 1000 # or epochs, or time

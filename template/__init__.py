@@ -1,18 +1,15 @@
-"""Tasks, data, run folders and utilities for the loop in train.py."""
+"""Your tasks, your models and the utility module."""
 
 import os
 import signal
 import sys
 from pathlib import Path
 
-# Importing torch takes seconds. Until `run_script` takes over, Ctrl-C ends a script quietly, and SIGUSR1 waits.
-_script = Path(sys.argv[0]).resolve()
-_is_ours = _script.parent == Path(__file__).resolve().parents[1]
-if _is_ours and _script.stem in ("train", "eval", "export", "plan", "predict", "report", "sweep"):
+# Importing torch takes seconds. Until train.py takes over, Ctrl-C ends it quietly, and SLURM's SIGUSR1 waits.
+if Path(sys.argv[0]).resolve() == Path(__file__).resolve().parents[1] / "train.py":
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-# compat: begin
 
-from .compat import old_places  # noqa: E402, F401
+from accelerate_template import register_project
 
-# compat: end
+register_project(__name__, __file__)

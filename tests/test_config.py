@@ -1,9 +1,8 @@
 import pytest
 
-from template.config import flatten, load_config
-from template.utils import UserError, save_config
-
 from .launching import script
+from accelerate_template import UserError, load_config, save_config
+from accelerate_template.config.loading import flatten
 
 
 def test_files_are_laid_over_the_default_in_order_and_overrides_over_them(tmp_path):

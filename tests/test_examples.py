@@ -10,15 +10,14 @@ import pytest
 import torch
 from PIL import Image
 
-from template.config import load_config
-from template.data.text import Tokenizer
 from template.models.gpt import GPT
-from template.run.weights import load_task
-from template.task import build_task
-from template.training.muon import orthogonalise
+from template.muon import orthogonalise
 
 from . import stand_ins
 from .launching import TOY, curve, outcome, script, start, summary, train
+from accelerate_template import load_config, load_task
+from accelerate_template.readers.text import Tokenizer
+from accelerate_template.task import build_task
 
 NAMES = ("image", "lm", "finetune", "byol", "sac", "flow")
 IMAGE, LM, FINETUNE, BYOL, SAC, FLOW = (f"--config=configs/{name}.yaml" for name in NAMES)

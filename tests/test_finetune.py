@@ -9,15 +9,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from template.api import load_config, load_task
-from template.chat import losses
-from template.chat.examples import marked
-from template.data.records import Record
-from template.task import build_task
-from template.utils import UserError
-
 from .chats import ARCHITECTURES, TEMPLATES, chat, sums, tiny_model, write_lines
 from .launching import curve, outcome, script, start, summary, train
+from accelerate_template import UserError, load_config, load_task
+from accelerate_template.chat import losses
+from accelerate_template.chat.examples import marked
+from accelerate_template.readers.records import Record
+from accelerate_template.task import build_task
 
 pytest.importorskip("torch", minversion="2.13")
 FINETUNE = "--config=configs/finetune.yaml"

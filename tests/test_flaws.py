@@ -2,10 +2,9 @@
 
 import pytest
 
-from template.api import load_config
-
 from .launching import TOY
 from .test_configs import check_exactness
+from accelerate_template import load_config
 
 
 @pytest.mark.slow

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from template.config import load_config
-from template.data import images
-from template.task import build_task
+from accelerate_template import load_config
+from accelerate_template.readers import images
+from accelerate_template.task import build_task
 
 GREY = {"size": 2, "channels": 1, "classes": [], "ground": "white"}
 

@@ -17,18 +17,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from template.config import load_config
-from template.data import lines
-from template.data.files import find_files
-from template.data.records import Source
-from template.data.sources import load_rows
-from template.data.stream import Stream
-from template.tables import numbers
 from template.tasks.table import TableTask
-from template.utils import UserError
 
 from .launching import TOY, curve, script, summary, train
 from .test_tables import arrays, as_text, task_of
+from accelerate_template import UserError, find_files, load_config
+from accelerate_template.readers import lines
+from accelerate_template.readers.records import Source
+from accelerate_template.readers.sources import load_rows
+from accelerate_template.readers.stream import Stream
+from accelerate_template.tables import numbers
 
 
 def flats(count=40):

@@ -6,10 +6,9 @@ import statistics
 import pytest
 import yaml
 
-from template.config import load_config
-from template.study.grid import plan, split_values
-
 from .launching import ROOT, TOY, Job, script, summary, train, wait_until
+from accelerate_template import load_config
+from accelerate_template.tools.sweep import plan_sweep, split_values
 
 
 @pytest.mark.parametrize(
@@ -26,7 +25,7 @@ def test_values_split_only_at_their_own_commas(text, values):
 
 
 def test_awkward_values_arrive_whole_in_folders_of_their_own(tmp_path):
-    jobs = plan([], [f"run.dir={tmp_path}", "wandb.project='a, b',a/b,../x,say \"hi\""])
+    jobs = plan_sweep([], [f"run.dir={tmp_path}", "wandb.project='a, b',a/b,../x,say \"hi\""])
     assert [job.config.wandb.project for job in jobs] == ["a, b", "a/b", "../x", 'say "hi"']
     assert len({job.folder for job in jobs}) == 4 and {job.folder.parent for job in jobs} == {tmp_path}
 

@@ -9,13 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from template.config import load_config
-from template.run.weights import load_task
-from template.tables.reading import Table
-from template.task import build_task
-from template.utils import UserError
-
 from .launching import script, summary, train
+from accelerate_template import UserError, load_config, load_task
+from accelerate_template.tables.reading import Table
+from accelerate_template.task import build_task
 
 
 def people(count=60):

@@ -5,13 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from template.config import load_config
 from template.models.mlp import MLP
-from template.optimizer import build_optimizer
-from template.utils import save_model
 
 from .launching import TOY, assert_close, command, curve, launcher, outcome, rows, script, start, summary, train
 from .toy import Net
+from accelerate_template import build_optimizer, load_config, save_model
 
 
 def test_the_default_run_learns_and_writes_its_folder(run):

@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from template.config import Section
-from template.task import Mean, Task
-from template.utils import freeze_pretrained, get_rank, load_model
-from template.utils.shards import local_part
+from accelerate_template import Mean, Section, Task, freeze_pretrained, get_rank, load_model
+from accelerate_template.distributed.fsdp import local_part
 
 
 class Net(nn.Module):

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..config import Section
-from ..data import images
-from ..task import Mean, Task
 from ..utils import EMA, FreezeParameters
+from accelerate_template import Mean, Section, Task
+from accelerate_template.readers import images
 
 
 class Views:

@@ -9,11 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ..config import Section
-from ..data.arrays import Arrays
-from ..data.files import find_files
-from ..data.splits import split_mask, split_source
-from ..task import Mean, Task
+from accelerate_template import Arrays, Mean, Section, Task, find_files, split_mask, split_source
 
 
 class Digits(Task):

@@ -10,22 +10,28 @@ import torch
 import transformers
 from pydantic import Field
 
-from ..chat import losses, models
-from ..chat.examples import Encoded, Encoder, Example, Examples, holds_chats, marked
-from ..chat.models import pretrained  # noqa: F401  (configs name it here)
-from ..chat.turns import ChatFormat
-from ..config import Section
-from ..data.formats import reading
-from ..data.lines import read_lines
-from ..data.records import Source
-from ..data.splits import split_mask, split_source
-from ..data.spreadsheets import write_rows
-from ..data.stream import Stream
-from ..task import Mean, Task
-from ..training.sharding import is_fsdp
-from ..utils import UserError, say
-from ..utils.console import progress_bar, say_table
-from ..utils.seeds import derive_seed
+from accelerate_template import (
+    Mean,
+    Section,
+    Task,
+    UserError,
+    derive_seed,
+    say,
+    say_table,
+    split_mask,
+    split_source,
+    write_rows,
+)
+from accelerate_template.chat import losses, models
+from accelerate_template.chat.examples import Encoded, Encoder, Example, Examples, holds_chats, marked
+from accelerate_template.chat.models import pretrained  # noqa: F401 (configs name it here)
+from accelerate_template.chat.turns import ChatFormat
+from accelerate_template.distributed.fsdp import is_fsdp
+from accelerate_template.log.console import progress_bar
+from accelerate_template.readers.formats import reading
+from accelerate_template.readers.lines import read_lines
+from accelerate_template.readers.records import Source
+from accelerate_template.readers.stream import Stream
 
 
 class FinetuneTask(Task):

@@ -8,9 +8,8 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from ..config import Section
-from ..data import images
-from ..task import Mean, Task
+from accelerate_template import Mean, Section, Task
+from accelerate_template.readers import images
 
 MOST_ROWS = 16  # of the grid of samples
 

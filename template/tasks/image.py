@@ -10,12 +10,9 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 
-from ..config import Section
-from ..data import images
-from ..data.spreadsheets import write_rows
-from ..task import Mean, Task
-from ..utils import LerpTensor, UserError
-from ..utils.console import note, say_table
+from ..utils import LerpTensor
+from accelerate_template import Mean, Section, Task, UserError, note, say_table, write_rows
+from accelerate_template.readers import images
 
 
 class Augmented:

@@ -8,18 +8,13 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 
-from ..config import Section
-from ..data import text
-from ..data.cache import cached, remark
-from ..data.records import Source
-from ..data.splits import split_source
-from ..data.spreadsheets import write_rows
-from ..data.stream import Rows, Stream
-from ..optimizer import build_optimizer
-from ..task import Mean, Task
-from ..training.muon import Muon
-from ..training.sharding import blocks
+from ..muon import Muon
 from ..utils import LerpFloat
+from accelerate_template import Mean, Section, Task, blocks, build_optimizer, split_source, write_rows
+from accelerate_template.readers import text
+from accelerate_template.readers.cache import cached, remark
+from accelerate_template.readers.records import Source
+from accelerate_template.readers.stream import Rows, Stream
 
 MOST_HELD_OUT = 250_000  # tokens; evaluating a share of a large text would take longer than training
 

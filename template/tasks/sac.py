@@ -11,11 +11,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..config import Section
-from ..data.arrays import Arrays
-from ..optimizer import build_optimizer
-from ..task import Mean, Task
-from ..utils import EMA, FreezeParameters, UserError
+from ..utils import EMA, FreezeParameters
+from accelerate_template import Arrays, Mean, Section, Task, UserError, build_optimizer
 
 
 def make_environment(name: str) -> Any:

@@ -10,20 +10,24 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 
-from ..config import Section
-from ..data.arrays import Arrays
-from ..data.cache import cached, remark
-from ..data.splits import split_mask, split_source
-from ..data.spreadsheets import write_rows
-from ..data.totals import TOTAL
-from ..optimizer import build_optimizer
-from ..tables import encoding
-from ..tables.columns import fit
-from ..tables.noise import unexplained_share
-from ..tables.reading import Table
-from ..task import Mean, Task
-from ..utils import UserError
-from ..utils.console import say_table
+from accelerate_template import (
+    Arrays,
+    Mean,
+    Section,
+    Task,
+    UserError,
+    build_optimizer,
+    say_table,
+    split_mask,
+    split_source,
+    write_rows,
+)
+from accelerate_template.readers.cache import cached, remark
+from accelerate_template.readers.totals import TOTAL
+from accelerate_template.tables import encoding
+from accelerate_template.tables.columns import fit
+from accelerate_template.tables.noise import unexplained_share
+from accelerate_template.tables.reading import Table
 
 FEW_ROWS = 300
 

@@ -1,22 +1,35 @@
-"""Helpers that each work alone, in any script. Nothing here imports the rest of the package."""
+"""The utility module. Its four files are yours to edit, and each works alone when it is copied elsewhere."""
 
-from .arguments import Parser
-from .console import say, warn
-from .devices import default_dtype, init_distributed
-from .errors import RunError, UserError
-from .failures import run_script
-from .files import strict_json
-from .frozen import freeze_pretrained
-from .gathering import gather
-from .gradients import AutoGradClipper, GradClipper, get_grad_norm
-from .instantiation import instantiate
-from .measures import AverageMeter, get_param_count, reduce_loss
-from .processes import get_rank, get_world_size, is_distributed, is_main_process, world_info_from_env
-from .runs import create_run_dir, save_config
+from .clipping import AutoGradClipper, GradClipper, get_grad_norm
+from .ema import EMA, FreezeParameters, WeightEMA, soft_update
 from .schedules import LerpFloat, LerpTensor, cosine_lr, wsd_lr
-from .seeds import set_seed
-from .targets import EMA, FreezeParameters, WeightEMA, soft_update
-from .timing import GlobalTimer, exclude_from_timer
-from .wandb_runs import init_wandb
-from .weights import load_model, save_model
-from .yaml_files import load_config_from_yaml
+from .timer import GlobalTimer, exclude_from_timer
+from accelerate_template import (
+    AverageMeter,
+    Parser,
+    RunError,
+    UserError,
+    create_run_dir,
+    default_dtype,
+    freeze_pretrained,
+    gather,
+    get_param_count,
+    get_rank,
+    get_world_size,
+    init_distributed,
+    init_wandb,
+    instantiate,
+    is_distributed,
+    is_main_process,
+    load_config_from_yaml,
+    load_model,
+    reduce_loss,
+    run_script,
+    save_config,
+    save_model,
+    say,
+    set_seed,
+    strict_json,
+    warn,
+    world_info_from_env,
+)

@@ -8,12 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from template.config import Section
-from template.data.arrays import Arrays
-from template.task import Collect, Mean
-from template.utils import gather, get_rank
-
 from .habits import Base, Offset, rows
+from accelerate_template import Arrays, Collect, Mean, Section, gather, get_rank
 
 
 def blocks(*sizes):

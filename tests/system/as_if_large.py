@@ -8,18 +8,19 @@ import runpy
 import sys
 import time
 
-from template.run import finishing
-from template.utils import files, paging, tensor_files
+from accelerate_template import files
+from accelerate_template.distributed import large_models
+from accelerate_template.store import serialize
 
 
 def slowed(write, seconds=7):
     return lambda *args: time.sleep(seconds) or write(*args)
 
 
-paging.SMALL_MODEL = finishing.SMALL_MODEL = paging.SMALL_PARAMETER = 1000
+large_models.SMALL_MODEL = large_models.SMALL_PARAMETER = 1000
 if os.environ.get("SLOW_RANK") == os.environ.get("RANK", ""):
-    tensor_files.replacing = slowed(tensor_files.replacing)
+    serialize.atomic_write = slowed(serialize.atomic_write)
 if os.environ.get("LATE_RANK") == os.environ.get("RANK", ""):
-    files.sync = slowed(files.sync, 0.3)
+    files.fsync = slowed(files.fsync, 0.3)
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -11,9 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim.lr_scheduler import LambdaLR
 
-from template.config import Section
-from template.task import Mean, Task
-from template.utils import get_rank
+from accelerate_template import Mean, Section, Task, get_rank
 
 ROWS, BATCH, STEPS = 48, 12, 16
 SETTINGS = [

@@ -3,9 +3,9 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from template.config import Config, flatten, load_config
-from template.config.loading import fields_of
-from template.config.targets import TARGETED, schema_of
+from accelerate_template import Config, load_config
+from accelerate_template.config.loading import fields_of, flatten
+from accelerate_template.config.targets import TARGETED, schema_of
 
 START = """# All keys
 
@@ -30,7 +30,7 @@ characters.
 
 The defaults below are those of `configs/default.yaml` as it ships.
 """
-TASKS = {"readers": ["default"], "examples": ["image", "byol", "lm", "finetune", "sac", "flow"]}
+TASKS = {"tables": ["default"], "examples": ["image", "byol", "lm", "finetune", "sac", "flow"]}
 
 
 def table(title, fields, config):

@@ -3,11 +3,9 @@
 import torch
 from torch import nn
 
-from template.config import Section
-from template.task import Mean
-
 from ..toy import Toy
 from .habits import Base
+from accelerate_template import Mean, Section
 
 
 class Crafted(Base):

@@ -3,8 +3,8 @@
 import json
 import sys
 
-from template.api import load_config
-from template.utils import run_script
 from train import train
+
+from accelerate_template import load_config, run_script
 
 run_script(lambda: [train(load_config(overrides=each)) for each in json.loads(sys.argv[1])])

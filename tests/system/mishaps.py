@@ -8,10 +8,8 @@ from pathlib import Path
 
 import torch
 
-from template.task import Mean
-from template.utils import get_rank
-
 from ..toy import Toy, examples
+from accelerate_template import Mean, get_rank
 
 
 class Chatty(Toy):

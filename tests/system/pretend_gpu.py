@@ -96,7 +96,7 @@ def compute(operator, *args, **kwargs):
 
 
 def count_reads_of_each_step():
-    from template.run.launch import Run
+    from accelerate_template.run import Run
 
     batches = Run.batches
 

@@ -7,15 +7,13 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from template.api import load_config, load_task
-from template.run.checkpoint_format import read
-from template.task import build_task
-from template.utils import UserError
-
 from ..launching import assert_close, curve, outcome, script, summary, train
 from . import algorithms
 from .habits import BATCH, STEPS, rows
 from .test_habits import here, words
+from accelerate_template import UserError, load_config, load_task
+from accelerate_template.store.checkpoint import Checkpoint
+from accelerate_template.task import build_task
 
 
 def many(processes, *runs, **env):
@@ -131,7 +129,7 @@ def test_an_own_iterable_resumes_exactly_and_is_free_of_the_layout(settings, is_
 
 def test_nothing_of_an_iterable_is_read_ahead(run):
     here(run, algorithms.Online, "train.steps=2")
-    assert read(run / "checkpoints" / "step-2", "data")["own"]["place"] == 2 * BATCH
+    assert Checkpoint(run / "checkpoints" / "step-2").read("data")["own"]["place"] == 2 * BATCH
 
 
 def test_processes_that_read_different_items_are_stopped(run):

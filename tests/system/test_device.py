@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from template.models.cnn import RegionMeans
-from template.utils import set_seed
 
 from .. import stand_ins
 from ..launching import TOY, assert_close, curve, outcome, script, train
 from .test_release import something_to_predict
+from accelerate_template import set_seed
 
 FEW = ["train.steps=6", "log.every=3", "eval.every=3", "train.precision=fp32"]
 

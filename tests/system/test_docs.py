@@ -62,7 +62,8 @@ def test_the_readme_shows_lines_of_train_py():
 
 
 def test_links_lead_somewhere_and_settings_exist():
-    from template.config import flatten, load_config
+    from accelerate_template import load_config
+    from accelerate_template.config.loading import flatten
 
     keys = {key for file in ROOT.glob("configs/*.yaml") for key in flatten(load_config([file]).model_dump())}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:

@@ -9,13 +9,11 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 from torch.utils.data import default_collate
 
-from template.api import evaluate_run, load_config, load_task
-from template.utils import UserError
-
 from ..launching import TOY, command, curve, outcome, rows, script, summary, train
 from . import algorithms, habits
 from .habits import STEPS
 from .test_habits import here, words
+from accelerate_template import UserError, evaluate_run, load_config, load_task
 
 
 def test_a_collected_auroc_is_scikit_learns_on_each_split(run):

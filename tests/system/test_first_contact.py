@@ -7,11 +7,10 @@ import sys
 import pytest
 import torch
 
-from template.utils import world_info_from_env
-from template.utils.failures import diagnose
-
 from ..launching import ROOT, TOY, assert_close, command, free_port, script, start, summary, train, wait_until
 from .test_folders import task
+from accelerate_template import world_info_from_env
+from accelerate_template.distributed.shutdown import diagnose
 
 ANY_DEVICE = {"ACCELERATE_USE_CPU": "false", "CUDA_VISIBLE_DEVICES": None}
 PRETEND = """

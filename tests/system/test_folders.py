@@ -11,10 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from template.run.checkpoint_format import read
-
 from ..launching import ROOT, TOY, Job, outcome, rows, start, summary, train, wait_until
 from .test_stopping import ENDLESS, assert_stopped
+from accelerate_template.store.checkpoint import Checkpoint
 
 
 def task(name):
@@ -91,7 +90,9 @@ def test_a_checkpoint_that_cannot_or_must_not_be_removed_costs_a_warning(run, tm
     (run / "checkpoints/step-2").symlink_to((run / "checkpoints/step-2").rename(tmp_path / "archived"))
     assert train(run, *settings).ok().err.count("warning: cannot remove") == 2
     assert sorted(each.name[-1] for each in run.glob("checkpoints/*")) == list("12456")
-    assert (run / "checkpoints/step-1/notes.txt").exists() and read(tmp_path / "archived", "progress")["step"] == 2
+    assert (run / "checkpoints/step-1/notes.txt").exists() and Checkpoint(tmp_path / "archived").read("progress")[
+        "step"
+    ] == 2
 
 
 def test_the_config_of_a_copied_run_names_both_folders(run, tmp_path):
@@ -123,12 +124,14 @@ def test_a_terminal_that_takes_only_ascii_gets_escapes(run):
 
 
 def test_a_run_that_goes_over_to_fp16_starts_with_a_high_loss_scale(run, tmp_path):
-    shutil.copytree(ROOT / "tests/system/release/runs/one-stopped", released := tmp_path / "released")
+    shutil.copytree(ROOT / "tests/releases/v0_1/runs/one-stopped", released := tmp_path / "released")
     train(run, TOY, "run.time_limit=0.001").ok()
     for folder in (run, released):
         changes = ["train.precision=fp16", "run.allow_changes=true", "run.time_limit=0.001"]
         train(folder, f"--config={folder}/config.yaml", *changes).ok()
-        assert read(folder / f"checkpoints/step-{summary(folder)['step']}", "gradients")["loss_scale"] >= 2**15
+        assert (
+            Checkpoint(folder / f"checkpoints/step-{summary(folder)['step']}").read("gradients")["loss_scale"] >= 2**15
+        )
 
 
 @pytest.mark.slow

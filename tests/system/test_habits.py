@@ -15,14 +15,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import train as train_py
-from template.api import evaluate_run, load_config, load_task
-from template.study.grid import plan
-from template.task import build_task
-from template.utils import AverageMeter, RunError, UserError
 
 from ..launching import ROOT, curve, outcome, script, summary, train
 from . import habits
 from .habits import LIKE_A_PLAIN_LOOP, SETTINGS, STEPS, plain_loop
+from accelerate_template import AverageMeter, RunError, UserError, evaluate_run, load_config, load_task
+from accelerate_template.task import build_task
+from accelerate_template.tools.sweep import plan_sweep
 
 
 def words(habit, *more):
@@ -287,7 +286,7 @@ def test_what_the_training_data_leaves_on_the_task_is_there_wherever_it_is_used(
     found = here(run, habits.FromTheData)
     assert evaluate_run(run)["val/loss"] == found["metrics"]["val/loss"]
     assert float((run / "scale").read_text()) == load_task(run).scale != 1
-    assert len(plan([], words(habits.FromTheData, f"run.dir={tmp_path / 'sweep'}", "seed=0,1"))) == 2
+    assert len(plan_sweep([], words(habits.FromTheData, f"run.dir={tmp_path / 'sweep'}", "seed=0,1"))) == 2
 
 
 def test_a_schedulers_changed_argument_wins_in_a_branch(run, tmp_path, capsys):
@@ -308,7 +307,7 @@ def test_any_checkpoint_can_be_scored_but_is_no_run_dir(run):
     with pytest.raises(UserError, match="is a checkpoint.*run.branch_from"):
         here(checkpoint, habits.Base)
     with pytest.raises(UserError, match="is a run"):
-        plan([str(run / "config.yaml")], ["seed=0,1"])
+        plan_sweep([str(run / "config.yaml")], ["seed=0,1"])
 
 
 def test_a_run_out_of_patience_says_so(run):

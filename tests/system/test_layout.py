@@ -10,12 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from template.config import load_config
-from template.task import build_task
-from template.training.loaders import training_loader
-
 from ..launching import TOY, assert_close, curve, outcome, script, summary, train
 from ..toy import Net, examples
+from accelerate_template import load_config
+from accelerate_template.data.splits import training_loader
+from accelerate_template.task import build_task
 
 
 def noted(folder, name, rank=0):

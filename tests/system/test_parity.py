@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from sklearn import datasets, linear_model, neural_network, pipeline, preprocessing
 
-from template.config import load_config
-from template.data.sources import held_out
-
 from ..launching import summary, train
+from accelerate_template import load_config
+from accelerate_template.data.paths import held_out
 
 
 @pytest.mark.slow

@@ -5,22 +5,22 @@ import shutil
 
 import pytest
 
-from template.compat.batches import NEW_KEYS
-from template.config import flatten, load_config
-from template.utils import load_config_from_yaml
-
 from .. import stand_ins
 from ..launching import ROOT, assert_close, curve, script, summary, train
+from accelerate_template import load_config, load_config_from_yaml
+from accelerate_template.compat.v0_1.batches import NEW_KEYS
+from accelerate_template.config.loading import flatten
 
-RELEASE = ROOT / "tests" / "system" / "release"
-FORMAT_2 = RELEASE.with_name("format_2")
+RELEASE = ROOT / "tests" / "releases" / "v0_1"
+WITH_ITS_TASKS = [RELEASE.with_name("with_tasks_of.py"), "v0_1"]
+FORMAT_2 = RELEASE.with_name("v0_2") / "runs"
 TRAIN = {"released": RELEASE / "scripts" / "train.py", "today's": ROOT / "train.py"}
 LAYOUTS = {"one": 1, "fsdp": 2}
 INPUTS = {"default": "data/digits.csv", "finetune": "data/numbers.jsonl"}
 
 
 def old(name, *words, **options):
-    return script(RELEASE / "old.py", RELEASE / "scripts" / name, *words, **options)
+    return script(*WITH_ITS_TASKS, RELEASE / "scripts" / name, *words, **options)
 
 
 def settings_of(config, folder):
@@ -61,7 +61,7 @@ def test_the_released_scripts_and_tasks_give_the_releases_numbers(config, run, t
         old("predict.py", run, something_to_predict(config, tmp_path), "--output", tmp_path / "out.csv").ok()
         assert "prediction" in (tmp_path / "out.csv").read_text()
 
-    script(RELEASE / "old.py", TRAIN["today's"], *settings, f"run.dir={tmp_path / 'today'}").ok()
+    script(*WITH_ITS_TASKS, TRAIN["today's"], *settings, f"run.dir={tmp_path / 'today'}").ok()
     assert_released_numbers(tmp_path / "today", config)
 
 

@@ -12,13 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from template.config import load_config
-from template.data.records import Source
-from template.data.stream import Stream
-from template.run.checkpoint_format import is_intact
-from template.run.weights import load_task
-
 from ..launching import ROOT, TOY, assert_close, outcome, rows, script, start, summary, train, wait_until
+from accelerate_template import load_config, load_task
+from accelerate_template.readers.records import Source
+from accelerate_template.readers.stream import Stream
+from accelerate_template.store.checkpoint import is_intact
 
 NOISY = [TOY, "model.dropout=0.2", "task.augment=true", "data.workers=2", "train.micro_batch_size=9"]
 KILLS = int(os.environ.get("KILLS", 3))  # for each layout

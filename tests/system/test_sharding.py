@@ -10,14 +10,13 @@ import yaml
 from safetensors.torch import load_file
 from torch.profiler import ProfilerActivity, profile
 
-from template.api import load_config, load_task
-from template.run.checkpoint_format import is_intact
-from template.task import build_task
-
 from .. import stand_ins
 from ..launching import TOY, assert_close, command, curve, outcome, script, start, summary, train, wait_until
 from . import algorithms, large
 from .test_habits import words
+from accelerate_template import load_config, load_task
+from accelerate_template.store.checkpoint import is_intact
+from accelerate_template.task import build_task
 
 FSDP = "distributed.fsdp=true"
 

@@ -8,9 +8,8 @@ import time
 import psutil
 import pytest
 
-from template.run.checkpoint_format import is_intact, read
-
 from ..launching import TOY, Job, curve, launcher, outcome, rows, start, summary, train, wait_until
+from accelerate_template.store.checkpoint import Checkpoint, is_intact
 
 ENDLESS = [TOY, "train.steps=100000", "task.step_seconds=0.01", "data.workers=1", "checkpoint.every=99999"]
 
@@ -72,7 +71,7 @@ def test_a_step_that_is_not_finite_touches_nothing_on_any_rank(run):
     assert [row["step"] for row in rows(run) if row["train/loss"] is None] == [21, 22]
     assert result.err.count("skipped") == 2 and curve(run, "val_ema/loss")[-1] < 0.3
     last = run / "checkpoints" / "step-40"
-    assert len(read(last, "clipper")["history"]) == read(last, "ema")["_extra_state"] == 38
+    assert len(Checkpoint(last).read("clipper")["history"]) == Checkpoint(last).read("ema")["_extra_state"] == 38
 
 
 def test_many_such_steps_end_the_run_and_spare_the_last_good_checkpoint(run):

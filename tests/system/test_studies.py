@@ -8,11 +8,10 @@ import shutil
 import numpy as np
 import pytest
 
-from template.study.grid import plan
-from template.study.records import find_runs
-
 from ..launching import ROOT, TOY, assert_close, script, summary, train
 from .test_folders import task
+from accelerate_template.tools.comparison import find_runs
+from accelerate_template.tools.sweep import plan_sweep
 
 SCRIPTED = [TOY, task("Scripted"), "eval.every=1", "checkpoint.best_metric=val/error", "ema.decay=null"]
 
@@ -24,9 +23,9 @@ def report(*words):
 
 def test_a_sweep_knows_its_finished_runs_whatever_the_keys(run):
     def finished(*grid):
-        return [job.is_finished for job in plan(["tests/toy.yaml"], [f"run.dir={run}", *grid])]
+        return [job.is_finished for job in plan_sweep(["tests/toy.yaml"], [f"run.dir={run}", *grid])]
 
-    for job in plan(["tests/toy.yaml"], [f"run.dir={run}", "optim.lr=1e-3,1e-2", "seed=0"]):
+    for job in plan_sweep(["tests/toy.yaml"], [f"run.dir={run}", "optim.lr=1e-3,1e-2", "seed=0"]):
         script("train.py", *job.arguments).ok()
     assert finished("seed=0,1", "optim.lr=0.01,0.001") == [True, True, False, False]
     assert finished("optim.lr=1e-3,1e-2", "seed=1") == [False, False]
@@ -35,7 +34,7 @@ def test_a_sweep_knows_its_finished_runs_whatever_the_keys(run):
 
 def test_a_sweep_knows_a_folder_of_the_release(run):
     shutil.copytree(ROOT / "tests/system/release/runs/one-finished", folder := run / "optim.lr=0.01")
-    jobs = plan([str(folder / "config.yaml")], [f"run.dir={run}", "seed=0,1"])
+    jobs = plan_sweep([str(folder / "config.yaml")], [f"run.dir={run}", "seed=0,1"])
     assert [(job.folder.name, job.is_finished) for job in jobs] == [(folder.name, True), ("seed=1", False)]
 
 
@@ -48,7 +47,7 @@ def test_branches_from_different_steps_are_different_settings(run, tmp_path):
 
 def test_long_values_get_names_that_fit(run):
     values = f"{'あ' * 37},{'い' * 37}"
-    jobs = plan([], [f"run.dir={run}", *(f"{key}={values}" for key in ("wandb.project", "wandb.entity"))])
+    jobs = plan_sweep([], [f"run.dir={run}", *(f"{key}={values}" for key in ("wandb.project", "wandb.entity"))])
     assert len({job.folder for job in jobs}) == 4 and max(len(job.folder.name.encode()) for job in jobs) < 250
 
 

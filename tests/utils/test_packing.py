@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load, save
 
 from template.utils import UserError
-from template.utils.packing import pack, unpack
+
+from accelerate_template.store.serialize import pack, unpack
 
 Transition = collections.namedtuple("Transition", "state action reward more")
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from template import utils
-from template.utils.rendezvous import master_address
 
 from ..launching import command, script
+from accelerate_template.distributed.rendezvous import master_address
 
 SLURM = {"SLURM_LOCALID": 1, "SLURM_PROCID": 5, "SLURM_NTASKS": 8}
 

@@ -1,0 +1,108 @@
+"""Loads a pretrained causal language model, puts LoRA on it, and exports it with all that came with it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from ..data.seeds import reseed
+from ..distributed.accelerator import dtype_named
+from ..distributed.large_models import load_later, weights_can_wait, without_weights
+from ..errors import UserError, cause_of
+from ..modules import freeze_pretrained
+from ..readers.formats import reading
+
+GENERATION, MORE_TEMPLATES = "generation_config.json", "additional_chat_templates"
+transformers.logging.disable_progress_bar()
+
+
+def pretrained(
+    name: str,
+    saved_config: Any = None,
+    dtype: str = "float32",
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+) -> torch.nn.Module:
+    """With a saved config nothing is downloaded, as the run has the weights."""
+    models, configs = transformers.AutoModelForCausalLM, transformers.AutoConfig
+    with reading(f"the model {name}"):
+        config = configs.for_model(**saved_config) if saved_config else configs.from_pretrained(name, revision=revision)
+        chosen = (config.dtype or torch.float32) if dtype == "auto" else dtype_named(dtype, "model.dtype")
+        options = {"dtype": chosen, "attn_implementation": attn_implementation}
+        if weights_can_wait():  # under FSDP, each process reads only its rows of the files
+            with without_weights():
+                model = models.from_config(config, **options)
+            if saved_config or load_later(model, lambda: _weight_files(name, revision), f"{model.base_model_prefix}."):
+                return model
+        if saved_config:
+            return models.from_config(config, **options)
+        # Kernels from the Hub would make the first launch compute otherwise than a resumed one.
+        return models.from_pretrained(name, revision=revision, use_safetensors=True, use_kernels=False, **options)
+
+
+def _weight_files(name: str, revision: str | None) -> list[Path]:
+    is_local = Path(name).is_dir()
+    folder = Path(name if is_local else snapshot_download(name, revision=revision, allow_patterns="model*.safetensors"))
+    return [*folder.glob("model.safetensors")] or sorted(folder.glob("model-*-of-*.safetensors"))
+
+
+def describe(name: str, revision: str | None, chat_template: str | None) -> dict[str, Any]:
+    """All of a model but its weights, as JSON: its commit, its config, and its tokenizer's and generation's files."""
+    with reading(f"the model {name}"), tempfile.TemporaryDirectory() as folder:
+        commit = (
+            None if Path(name).is_dir() else Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        )
+        config = transformers.AutoConfig.from_pretrained(name, revision=commit).to_diff_dict()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=commit)
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
+        tokenizer.save_pretrained(folder)
+        files = {str(file.relative_to(folder)): file.read_text("utf-8") for file in Path(folder).rglob("*.j*")}
+        with suppress(OSError):  # not every model has one
+            files[GENERATION] = Path(transformers.utils.cached_file(name, GENERATION, revision=commit)).read_text(
+                "utf-8"
+            )
+    return {"name": name, "revision": commit, "config": config, "tokenizer": files}
+
+
+@contextmanager
+def as_folder(files: dict[str, str]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            (inner := Path(folder, MORE_TEMPLATES if name.startswith(MORE_TEMPLATES) else "")).mkdir(exist_ok=True)
+            (inner / Path(name).name).write_text(content, "utf-8")
+        yield folder
+
+
+def with_lora(model: Any, rank: int, alpha: float | None, targets: list[str] | str | None, seed: int) -> Any:
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets or "all-linear"
+    )
+    config.fan_in_fan_out = any(isinstance(each, transformers.Conv1D) for each in model.modules())
+    try:
+        model = peft.get_peft_model(freeze_pretrained(model), config, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise UserError(f"task.lora_targets: {cause_of(error)[:300]}") from None
+    # The adapters are drawn only now, so that they are the same whether or not the base has its values yet.
+    reseed(seed)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            for name in layer.adapter_layer_names:
+                getattr(layer, name).to_empty(device="cpu").float()
+            layer.reset_lora_parameters("default", True)
+    return model
+
+
+def merged(model: Any, base: Any) -> Any:
+    """`base` with the model's adapters added to its weights."""
+    import peft
+
+    twin = peft.get_peft_model(base, model.peft_config["default"])
+    peft.set_peft_model_state_dict(twin, peft.get_peft_model_state_dict(model, save_embedding_layers=False))
+    return twin.merge_and_unload()

@@ -1,0 +1,1 @@
+"""Keeps the scripts and tasks of earlier releases running. New code needs nothing from here."""

@@ -1,0 +1,1 @@
+"""What only the scripts of release 0.1 need."""

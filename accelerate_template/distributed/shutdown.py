@@ -1,0 +1,297 @@
+"""How a script ends before its time: asked to stop, it saves first; after a fault, all ranks end with one message.
+
+A launcher alone would not do. When rank 1 raises, the others fail in their next collective, and whichever exits first
+is blamed, so the cause is lost. Without a launcher, a rank that waits for a dead one is never ended. So the first rank
+to fail puts its cause in the job's store, and a watchdog thread in every other rank sees it there.
+"""
+
+import errno
+import gc
+import io
+import json
+import math
+import os
+import re
+import select
+import shlex
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from ..errors import RunError, UserError, cause_of, user_frames
+from ..log.console import silence
+from .group import is_distributed, is_main_process, world_info_from_env
+from .rendezvous import FAREWELL, Job, Unreachable, attempt, lost_contact, rendezvous
+
+ALWAYS_HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (*ALWAYS_HANDLED, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR2, signal.SIGXCPU)
+LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|Timed out waiting")
+LONGEST_CAUSE = 3000  # characters
+
+
+class Failure(NamedTuple):
+    status: int
+    cause: str
+    traceback: str = ""
+    advice: str = ""  # from the error's notes
+
+
+@dataclass
+class Process:
+    """What belongs to the process as a whole, as its signals and its exit do."""
+
+    is_script: bool = False  # as opposed to a notebook, whose signals and exit are not ours
+    got_sigusr1: bool = False  # before there was a run to stop
+    clean_ups: list[Callable[[Failure], object]] = field(default_factory=list)
+    failing: threading.Lock = field(default_factory=threading.Lock)  # the watchdog and the main thread may both fail
+
+
+this_process = Process()
+
+
+def run_script(main: Callable[[], object]) -> None:
+    """Runs `main` as the whole of this process's work. A fault ends every rank, with one message and a status."""
+    gc.set_threshold(50_000)  # the default of 700 slows the imports that are still to come
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that takes only ASCII
+    this_process.is_script = True
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(this_process, "got_sigusr1", True))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])  # which the project held back during the imports
+
+    is_alone = world_info_from_env()[2] == 1
+    if is_alone and _is_under_a_debugger():
+        main()
+        return
+    finished = threading.Event()
+    watchdog = threading.Thread(target=_watch_the_others, args=[finished], daemon=True)
+    if not is_alone:
+        watchdog.start()
+    try:
+        main()
+    except KeyboardInterrupt:
+        os._exit(130)
+    except Exception as error:
+        _fail(diagnose(error), can_tell_others=not isinstance(error, Unreachable))
+    finished.set()
+    if Job.current:
+        watchdog.join(FAREWELL)
+        Job.current.leave()
+        dist.destroy_process_group()
+
+
+def _is_under_a_debugger() -> bool:
+    """A debugger wants the exception itself, for its post-mortem."""
+    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    return "bdb" in callers or "pydevd" in sys.modules
+
+
+@contextmanager
+def on_failure(clean_up: Callable[[Failure], object]) -> Iterator[None]:
+    """Calls `clean_up` if the block raises, or if another rank fails meanwhile."""
+    this_process.clean_ups.append(clean_up)
+    try:
+        yield
+    except BaseException as error:
+        if is_distributed() and this_process.is_script:
+            raise  # `run_script` calls it, once the ranks agree on which of them failed first
+        this_process.clean_ups.remove(clean_up)
+        if is_main_process():
+            with suppress(Exception):
+                clean_up(diagnose(error))
+        raise
+    this_process.clean_ups.remove(clean_up)
+
+
+def diagnose(error: BaseException) -> Failure:
+    """Says what went wrong. Whatever the user's code raised comes with their frames."""
+    return _explain(error)._replace(advice="".join(f"\n{note}" for note in getattr(error, "__notes__", [])))
+
+
+def _explain(error: BaseException) -> Failure:
+    _, rank, world_size = world_info_from_env()
+    if isinstance(error, UserError | RunError):
+        origin = error.__cause__
+        frames = _format_traceback(origin) if origin and user_frames(origin) else ""
+        return Failure(2 if isinstance(error, UserError) else 1, _shorten(str(error)), frames)
+
+    # torch gives these faults no type of their own.
+    cause, own_lines = _shorten(cause_of(error)), "".join(traceback.format_list(user_frames(error)))
+    if "NCCL" in cause:
+        return Failure(1, f"on rank {rank}: {cause} To see more, set NCCL_DEBUG=INFO.", own_lines)
+    if isinstance(error, torch.OutOfMemoryError) or re.search("can't allocate memory|out of memory", cause):
+        advice = (
+            "Lower train.micro_batch_size. That keeps the result, unless a micro-batch's examples act on each other"
+        )
+        return Failure(1, f"out of memory. {advice}, as in a collate that mixes them. ({cause})", own_lines)
+    if world_size > 1 and is_lost_contact(error):
+        return Failure(1, f"{lost_contact()} ({cause})")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return Failure(1, f"{error}. Make room, and run the same command to continue.", own_lines)
+    where = f"on rank {rank}: " if world_size > 1 else ""
+    return Failure(1, f"{where}{type(error).__name__}: {cause}", _format_traceback(error))
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and bool(LOST_PEER.search(str(error))))
+
+
+def _format_traceback(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    report.__notes__ = None  # they follow the cause
+    return "".join(report.format())
+
+
+def _shorten(text: str) -> str:
+    half = LONGEST_CAUSE // 2
+    return text if len(text) <= LONGEST_CAUSE else f"{text[:half]} [...] {text[-half:]}"
+
+
+def _watch_the_others(finished: threading.Event) -> None:
+    """The watchdog. A rank that waits in a collective would not notice that another has failed."""
+    has_failed = threading.Event()
+
+    def look() -> None:
+        try:
+            if Job.current and Job.current.has_failure():
+                has_failed.set()
+        except dist.DistError:  # rank 0 is gone, which the main thread finds in its next wait
+            finished.set()
+
+    while not finished.wait(0.5):
+        if Job.current and not attempt(look, Job.current.timeout + FAREWELL):
+            _fail(Failure(1, lost_contact()), can_tell_others=False)
+        if has_failed.is_set():
+            _fail(Failure(1, "another process failed"), can_tell_others=True)
+
+
+def _fail(failure: Failure, can_tell_others: bool) -> NoReturn:
+    this_process.failing.acquire()
+    _, rank, world_size = world_info_from_env()
+    is_shared = world_size > 1 and can_tell_others
+    culprit, failure = _agree_on_first_failure(rank, failure) if is_shared else (rank, failure)
+    if rank == culprit:
+        past_the_bar = "\n" if sys.stdout.isatty() else ""
+        with suppress(OSError):
+            print(
+                f"{past_the_bar}{failure.traceback}error: {failure.cause}{failure.advice}", file=sys.stderr, flush=True
+            )
+    if rank in (0, culprit):
+        for clean_up in list(this_process.clean_ups):
+            with suppress(Exception):
+                clean_up(failure)
+    if is_shared and Job.current:
+        Job.current.sign("reported", wait=True)  # a launcher kills the others when the first one exits
+        Job.current.leave()
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(failure.status)  # an orderly exit would wait for the process group
+
+
+def _agree_on_first_failure(rank: int, failure: Failure) -> tuple[int, Failure]:
+    first = [json.dumps([rank, *failure])]
+
+    def claim() -> None:
+        with suppress(RunError):
+            rendezvous(FAREWELL * 6)  # a mistake in the config comes before the ranks have met
+        if Job.current:
+            first[0] = Job.current.store.compare_set("failure", "", first[0]).decode()
+
+    attempt(claim, FAREWELL if Job.current else FAREWELL * 7)
+    culprit, *fields = json.loads(first[0])
+    return culprit, Failure(*fields)
+
+
+class StopRequest:
+    """Turns signals, the time limit and the launcher's death into a flag, on which the loop saves and stops."""
+
+    def __init__(self, time_limit: float | None) -> None:
+        self.started, self.time_limit = time.monotonic(), time_limit
+        self.command = _launch_command()
+        self._was_asked = False
+        self._parent = int(os.environ.get("SWEEP_PID") or os.getppid())
+        self._terminals = [file for file in (sys.stdout, sys.stderr) if file.isatty()]
+        self._first_interrupt = math.inf
+        self._undo = ExitStack()
+
+    @property
+    def is_wanted(self) -> bool:
+        is_late = self.time_limit is not None and time.monotonic() > self.started + self.time_limit
+        return self._was_asked or is_late or this_process.got_sigusr1
+
+    def listen(self) -> None:
+        """Takes over the signals. Until then SIGTERM and Ctrl-C end the process at once, as nothing needs saving."""
+        if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+            return
+        for number in stop_signals():
+            earlier_handler = signal.signal(number, self._handle) or signal.SIG_DFL
+            self._undo.callback(signal.signal, number, earlier_handler)
+        if this_process.is_script:
+            reader, writer = os.pipe()
+            os.set_blocking(writer, False)
+            os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+            self._undo.callback(os.close, writer)
+            self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+            threading.Thread(target=self._watch, args=[reader], daemon=True).start()
+
+    def close(self) -> None:
+        """Gives the signals back to their earlier handlers."""
+        self._undo.close()
+
+    def command_to_continue(self, folder: Path) -> str:
+        setting = f"run.dir={folder}"
+        return shlex.join(self.command if setting in self.command else [*self.command, setting])
+
+    def _handle(self, number: int, _frame: object) -> None:
+        self._was_asked = True
+        if number == signal.SIGHUP:
+            for file in self._terminals:
+                if not file.isatty():  # it has hung up, and the task's own `print` would raise
+                    silence(file)
+        if not this_process.is_script and self._is_second_ctrl_c(number):
+            raise KeyboardInterrupt
+
+    def _is_second_ctrl_c(self, number: int) -> bool:
+        """Launchers turn one Ctrl-C into several signals, and the second Ctrl-C into SIGTERM."""
+        if number == signal.SIGINT:
+            self._first_interrupt = min(self._first_interrupt, time.monotonic())
+        return number in (signal.SIGINT, signal.SIGTERM) and time.monotonic() >= self._first_interrupt + 1
+
+    def _watch(self, reader: int) -> None:
+        """A thread sees a second Ctrl-C even while the main one is stuck in a collective."""
+        has_launcher = os.environ.keys() & {"TORCHELASTIC_RUN_ID", "ACCELERATE_USE_CPU", "SWEEP_PID"}
+        with open(reader, "rb", buffering=0) as signals:
+            while True:
+                if has_launcher and os.getppid() != self._parent:
+                    self._was_asked = True
+                if select.select([signals], [], [], 0.5)[0]:
+                    if not (received := signals.read(1)):
+                        return
+                    if self._is_second_ctrl_c(received[0]):
+                        os._exit(130)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Returns the signals to act on: not those that `nohup` ignores, or that the user's code has a use for."""
+    return [number for number in STOP_SIGNALS if number in ALWAYS_HANDLED or signal.getsignal(number) == signal.SIG_DFL]
+
+
+def _launch_command() -> list[str]:
+    """Returns the command as the user typed it, with its launcher."""
+    with suppress(psutil.Error):
+        argv = psutil.Process(os.getppid()).cmdline()
+        for start, word in enumerate(argv[:3]):
+            if Path(word).name in ("accelerate", "torchrun", "mpirun") and argv[-len(sys.argv) :] == sys.argv:
+                return [Path(word).name, *argv[start + 1 :]]
+    return ["python", *sys.argv]

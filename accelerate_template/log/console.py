@@ -1,0 +1,127 @@
+"""What a script prints, from rank 0 only: messages, a run's progress, and its summary."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+from tqdm import tqdm
+
+from ..distributed.group import is_main_process, world_info_from_env
+
+T = TypeVar("T")
+SECONDS_BETWEEN_LINES = 5
+TRAINING_KEYS = {
+    *("train", "speed", "memory", "layers", "step", "train_seconds", "lr"),
+    *("grad_norm", "grad_norm_max", "grad_norm_max_step", "clip_threshold", "clip_share"),
+}
+tqdm.monitor_interval = 0  # no thread
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Prints from the main process only."""
+    if is_main_process() and world_info_from_env()[1] == 0:  # before the rendezvous, each process is a main one
+        file = file or sys.stdout
+        try:
+            tqdm.write(text, file)
+            file.flush()
+        except OSError:  # a closed terminal or pipe must not cost the checkpoint
+            silence(file)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", sys.stderr)
+
+
+def note(text: str) -> None:
+    say(f"note: {text}")
+
+
+def say_table(rows: Mapping[str, str]) -> None:
+    """Prints rows as the header of a run has them. Those without text are left out."""
+    if lines := [f"{name:<11} {text}" for name, text in rows.items() if text]:
+        say("\n".join(lines))
+
+
+def silence(file: TextIO) -> None:
+    with suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), file.fileno())
+
+
+def progress_bar(items: Iterable[T], what: str) -> Iterable[T]:
+    """Shows a bar on a terminal when the work takes more than a moment."""
+    return tqdm(items, what, file=sys.stdout, disable=not _has_terminal(), delay=1, leave=False)
+
+
+def _has_terminal() -> bool:
+    return is_main_process() and sys.stdout.isatty()
+
+
+def is_score(key: str) -> bool:
+    """Tells whether a key of the log comes from evaluation."""
+    return key.partition("/")[0] not in TRAINING_KEYS
+
+
+def is_of_ema(key: str) -> bool:
+    return key.partition("/")[0].endswith("_ema")
+
+
+def format_number(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def format_metrics(metrics: Mapping[str, Any]) -> str:
+    """Returns the task's training metrics and its scores, each score with the EMA's beside it."""
+    shown = []
+    for key, value in metrics.items():
+        if key.startswith("train/") or (is_score(key) and not is_of_ema(key)):
+            ema_key = key.replace("/", "_ema/", 1)
+            beside = f" (EMA {format_number(metrics[ema_key])})" if ema_key != key and ema_key in metrics else ""
+            shown.append(f"{key} {format_number(value)}{beside}")
+    return "  ".join(shown)
+
+
+class ProgressDisplay:
+    """A progress bar on a terminal, and plain lines in a log file."""
+
+    def __init__(self, done: float) -> None:
+        layout = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+        hidden = not _has_terminal()
+        self.bar = tqdm(total=1, initial=done, bar_format=layout, file=sys.stdout, disable=hidden, leave=False)
+        self.last_line = -math.inf
+
+    def show(self, row: Mapping[str, Any], done: float) -> None:
+        speed = f"{format_number(row['speed/examples'])} examples/s" if "speed/examples" in row else ""
+        if speed and not self.bar.disable:
+            own = [f"{key.removeprefix('train/')} {format_number(row[key])}" for key in row if key.startswith("train/")]
+            self.bar.desc = ", ".join([f"step {row['step']}", *own[:4], speed])
+            self.bar.update(done - self.bar.n)
+        is_time_for_a_line = self.bar.disable and time.monotonic() > self.last_line + SECONDS_BETWEEN_LINES
+        if is_time_for_a_line or any(map(is_score, row)):
+            self.last_line = time.monotonic()
+            say(f"step {row['step']} ({done:.0%})  {format_metrics(row)}  {speed if self.bar.disable else ''}".rstrip())
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.bar.close()
+
+
+def say_summary(folder: Path, summary: Mapping[str, Any], command_to_continue: str = "") -> None:
+    best = summary["best"]
+    times = "{train_seconds:.1f} s training, {eval_seconds:.1f} s evaluating, {wall_seconds:.1f} s in all"
+    say("")
+    say_table(
+        {
+            summary["status"]: f"at step {summary['step']}, in {folder}",
+            "time": times.format(**summary),
+            "last": format_metrics(summary["metrics"]),
+            "best": f"{best['metric']} {format_number(best['value'])} at step {best['step']}" if best["step"] else "",
+            "continue": command_to_continue if summary["status"] == "stopped" else "",
+        }
+    )

@@ -1,0 +1,75 @@
+"""What the datasets library opens for us: Hub names, Parquet files, and folders from `save_to_disk`."""
+
+import glob
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow.parquet import read_schema
+
+from ..data.paths import cache_root, cached_lookup, files_checksum
+from ..distributed.group import is_main_process
+from ..files import digest
+from .formats import HUB_NAME, find_data, reading
+
+
+@cached_lookup
+def open_dataset(path: str, streaming: bool) -> Any:
+    """A memory-mapped `Dataset`, or with `streaming` an `IterableDataset`."""
+    import datasets
+
+    if not (is_main_process() and sys.stdout.isatty()):
+        datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs the errors that it then raises
+    kind, files = find_data(path)
+    with reading(f"{path} (there is no such file, so it was taken for a Hub name)" if kind == "hub" else path):
+        if kind == "parquet":
+            return _from_parquet(files, streaming)
+        if hub := kind == "hub" and HUB_NAME.fullmatch(path):
+            return _from_hub(hub["name"], hub["subset"], hub["split"] or "train", hub["revision"], streaming)
+        rows = datasets.load_from_disk(Path(path).expanduser())
+        rows = rows["train"] if isinstance(rows, datasets.DatasetDict) else rows
+        return rows.to_iterable_dataset(num_shards=min(len(rows), 64)) if streaming else rows
+
+
+def fingerprint(path: str | None, streaming: bool = False) -> str:
+    """Of the files that the readers use, or of what the Hub gave. A stream from the Hub has only its name."""
+    if files := find_data(path)[1]:
+        return files_checksum(tuple(files), streaming)
+    if streaming:
+        return str(path)
+    rows = open_dataset(path, False)
+    parts = [files_checksum((Path(each["filename"]),), False) for each in rows.cache_files]
+    return digest([parts, str(rows.split), len(rows)])
+
+
+def _from_parquet(files: list[Path], streaming: bool) -> Any:
+    import datasets
+
+    features = None
+    if not streaming and len(schemas := dict.fromkeys(map(_columns_of, files))) > 1:
+        features = datasets.Features.from_arrow_schema(pa.unify_schemas(list(schemas), promote_options="permissive"))
+    names = [glob.escape(str(file.resolve())) for file in files]
+    folder = cache_root() / "parquet" / files_checksum(tuple(files), streaming)  # the library would go by their times
+    return datasets.Dataset.from_parquet(names, features=features, cache_dir=str(folder), streaming=streaming)
+
+
+def _columns_of(file: Path) -> Any:
+    return read_schema(file).remove_metadata()
+
+
+def _from_hub(name: str, subset: str | None, split: str, revision: str | None, streaming: bool) -> Any:
+    import datasets
+
+    if streaming:
+        return datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
+    # `load_dataset` would fetch every split. With some left out, the result needs a folder of its own.
+    wanted = sorted(re.findall(r"(?:^|\+)(\w+)", split))
+    folder = cache_root() / "hub" / digest([wanted, revision])
+    builder = datasets.load_dataset_builder(name, subset, revision=revision, cache_dir=str(folder))
+    if (files := builder.config.data_files) and files.keys() >= set(wanted):
+        builder.config.data_files, builder.info.splits = type(files)({each: files[each] for each in wanted}), None
+    builder.download_and_prepare()
+    return builder.as_dataset(split)

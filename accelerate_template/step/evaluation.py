@@ -1,0 +1,306 @@
+"""Evaluation that counts each example once on any number of ranks, and the best score so far."""
+
+import inspect
+import io
+import itertools
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..data.loader import Loader, MicroBatch
+from ..data.seeds import Seed, derive_seed, reseed
+from ..distributed.ddp import Buffers
+from ..distributed.fsdp import is_fsdp
+from ..distributed.group import ForwardPass, all_gather_object, broadcast_tensors, current_forward
+from ..distributed.rendezvous import barrier
+from ..errors import UserError, did_you_mean
+from ..log.console import note, warn
+from ..modules import eval_mode
+from ..task import Task, overrides
+from .metrics import Collect, Sums, add_to, averages, loss_terms, sums_of, sums_on_host
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+Scores = dict[str, float | str | bytes]  # numbers, text and PNG pictures
+LOWER = "bpb bpc brier cer distance ece fid kid kl lpips mae mape mse nll perplexity ppl regret rmse wer"
+HIGHER = """acc accuracy ap auc auprc auroc bleu dice f1 iou map mcc miou mrr ndcg precision psnr r2 recall return
+reward rouge ssim success"""
+LIKELY_HIGHER = re.compile(r"acc|auc|auroc|f1|r2|precision|recall|iou|psnr|bleu|reward|score")
+
+
+class RankResult(NamedTuple):
+    """What one rank found in a split."""
+
+    sums: Sums
+    gathered: dict[str, list[tuple[float, float, int]]]  # total, count and examples, in each pass that gathers
+    rows: dict[str, list[tuple[int, Any]]]  # each `Collect`'s values, with their first place
+
+
+class Evaluator:
+    """Each split has a loader of its whole data, and then perhaps one of a sample."""
+
+    def __init__(self, task: Task, loaders: dict[str, list[Loader]], accelerator: "Accelerator", seed: int) -> None:
+        self.task, self.loaders, self.accelerator, self.seed = task, loaders, accelerator, seed
+        self.has_sample = any(len(of_split) > 1 for of_split in loaders.values())
+        self.buffers = Buffers(task)
+        self.count = 0  # the items that the first split's loss is a mean of
+        self.seconds = 0.0
+        self.needs_gradients = self.collects = self._has_warned = False
+
+    def score(self, suffix: str = "", sample: bool = False, most_batches: int | None = None) -> Scores:
+        """Scores the task's weights as they are now, under SPLIT + suffix + /NAME. Collective."""
+        broadcast_tensors(list(self.buffers.current().values()))
+        scores: Scores = {}
+        with eval_mode(self.task), self.accelerator.autocast():
+            for index, (split, loaders) in enumerate(self.loaders.items()):
+                limit = None if self._takes_rows() else most_batches  # a metric may not be defined for a few rows
+                sums, rows = self._measure(loaders[-1 if sample else 0], limit) if loaders else ({}, {})
+                own: Scores = {**averages(sums)}
+                if index == 0 and most_batches is None:
+                    self.count = round(sum(count for _, count in loss_terms(sums).values()))
+                if self._takes_rows():
+                    own |= self._call_evaluate(rows)
+                elif index == 0 and overrides(self.task, "evaluate"):
+                    own |= self._call_evaluate()
+                scores |= {f"{split}{suffix}/{name}": value for name, value in own.items()}
+        return scores
+
+    def dry_run(self, spare: Loader | None = None) -> list[str]:
+        """Runs one micro-batch, which gives lazy modules their shapes, and returns the names of its metrics."""
+        loader = next((of_split[0] for of_split in self.loaders.values() if of_split), spare)
+        if loader is None:
+            return []
+        try:
+            inspect.signature(self.task.forward).bind("batch")
+        except TypeError:
+            raise UserError("evaluation calls forward(batch) without a phase: give that a default") from None
+
+        def first_batch() -> list[str]:
+            part = next(loader.load(self.accelerator.device)).parts[0]
+            reseed(derive_seed(self.seed, Seed.DRY_RUN), self.accelerator.device)  # the same new weights on all ranks
+            sums, rows, _ = self.forward(part)
+            self.collects = bool(rows)
+            return list(averages(sums))
+
+        with eval_mode(self.task), self.accelerator.autocast(), _undoing_appends(self.task):
+            try:
+                return first_batch()
+            except RuntimeError as error:  # such as from a gradient penalty. Any other fault comes again below
+                if isinstance(error, torch.OutOfMemoryError) or is_fsdp(self.task):
+                    raise
+                self.needs_gradients = True
+            return first_batch()
+
+    def forward(self, part: MicroBatch) -> tuple[Sums, dict[str, Any], bool]:
+        """Returns a micro-batch's metrics, its `Collect` rows, and whether the task called `gather`."""
+        current_forward.set(forward_pass := ForwardPass(part.is_padding))
+        try:
+            with torch.set_grad_enabled(self.needs_gradients):
+                metrics = self.task(part.data)
+        finally:
+            current_forward.set(None)
+        sums = sums_on_host(sums_of(metrics, self.task))
+        rows = {
+            name: _rows_on_cpu(name, item.values, part) for name, item in metrics.items() if isinstance(item, Collect)
+        }
+        return (
+            {name: (float(total), float(count)) for name, (total, count) in sums.items()},
+            rows,
+            forward_pass.was_gathered,
+        )
+
+    def close(self) -> None:
+        for loader in itertools.chain(*self.loaders.values()):
+            loader.workers.close()
+
+    def _measure(self, loader: Loader, most_batches: int | None) -> tuple[Sums, dict[str, Any]]:
+        own, device = RankResult({}, defaultdict(list), defaultdict(list)), self.accelerator.device
+        for index, batch in enumerate(itertools.islice(loader.load(device), most_batches)):
+            reseed(derive_seed(self.seed, loader.settings.split, index, self.accelerator.process_index), device)
+            for part in batch.parts:
+                sums, rows, was_gathered = self.forward(part)
+                for name, (total, count) in sums.items():
+                    add_to(own.sums, name, *((0.0, 0.0) if part.is_padding else (total, count)))
+                    if was_gathered:
+                        own.gathered[name].append((total, count, len(part.places)))
+                for name, values in rows.items() if not part.is_padding else ():
+                    own.rows[name].append((part.places[0], values))
+            if own.gathered and len(batch.parts) > 1 and not self._has_warned:
+                self._has_warned = True
+                warn("`gather` sees one micro-batch of each process in evaluation too: set eval.batch_size")
+        barrier()
+        results = all_gather_object(own)
+        names = dict.fromkeys(name for result in results for name in result.rows)
+        return _add_up(results), {name: _join_rows(name, results) for name in names}
+
+    def _takes_rows(self) -> bool:
+        _, *arguments = inspect.signature(type(self.task).evaluate).parameters.values()
+        if not (overrides(self.task, "evaluate") and arguments):
+            return False
+        return self.collects or (arguments[0].default is arguments[0].empty and arguments[0].name != "args")
+
+    def _call_evaluate(self, *rows: dict[str, Any]) -> Scores:
+        reseed(derive_seed(self.seed, Seed.EVALUATE), self.accelerator.device)
+        with torch.no_grad():
+            values = self.task.evaluate(*rows)
+        if not isinstance(values, dict):
+            raise UserError(f"{type(self.task).__name__}.evaluate must return a dict, not {type(values).__name__}")
+        scores = {name: _as_score(name, value, self.task) for name, value in values.items()}
+        barrier()
+        return all_gather_object(scores if self.accelerator.is_main_process else {})[0]  # all must agree on the best
+
+    def state_dict(self) -> dict[str, float]:
+        return {"count": self.count, "seconds": self.seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count, self.seconds = state["count"], state["seconds"]
+
+
+def numbers_of(scores: Scores) -> dict[str, float]:
+    return {key: value for key, value in scores.items() if isinstance(value, float)}
+
+
+@contextmanager
+def _undoing_appends(task: Task) -> Iterator[None]:
+    lists = {name: (items, len(items)) for name, items in vars(task).items() if isinstance(items, list)}
+    yield
+    for name, (items, length) in lists.items():
+        if len(items) > length:
+            del items[length:]
+            warn(f"forward adds to self.{name}, which gets only one process's examples: for a whole split, use Collect")
+
+
+def _add_up(results: list[RankResult]) -> Sums:
+    """Sums the ranks' metrics. One that is computed from gathered rows is the same on every rank, and counts once."""
+    sums: Sums = {}
+    for result in results:
+        for name, (total, count) in result.sums.items():
+            add_to(sums, name, total, count)
+    for name in results[0].gathered:
+        passes = [result.gathered[name] for result in results]
+        if len(set(map(len, passes))) == 1:
+            totals, counts, examples = np.array(passes).transpose(2, 0, 1)  # each by rank and pass
+            is_same_on_all = np.allclose(totals, totals[0], 1e-6, 0) and (counts == counts[0]).all()
+            if is_same_on_all and (counts != examples).any():
+                sums[name] = float(totals[0].sum()), float(counts[0].sum())
+    return sums
+
+
+def _rows_on_cpu(name: str, values: Any, part: MicroBatch) -> Any:
+    rows = len(values) if hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0 else 0
+    if rows != len(part.places):
+        raise UserError(f"Collect needs a row for each example, but {name} has {rows} for {len(part.places)} examples")
+    if not torch.is_tensor(values):
+        return values
+    is_half = values.dtype in (torch.float16, torch.bfloat16)  # numpy has no bf16
+    return values.detach().to("cpu", torch.float32 if is_half else values.dtype, copy=True)
+
+
+def _join_rows(name: str, results: list[RankResult]) -> Any:
+    by_place = dict(piece for result in results for piece in result.rows[name])
+    pieces = [by_place[place] for place in sorted(by_place)]
+    if not isinstance(pieces[0], torch.Tensor | np.ndarray):
+        return list(itertools.chain(*pieces))
+    if len(shapes := {tuple(piece.shape[1:]) for piece in pieces}) > 1:
+        raise UserError(f"the rows of Collect {name} have the shapes {sorted(shapes)[:2]}: pad them, or give a list")
+    return torch.cat(pieces) if torch.is_tensor(pieces[0]) else np.concatenate(pieces)
+
+
+def _as_score(name: str, value: Any, task: Task) -> float | str | bytes:
+    """Returns a value of `evaluate` as a number, text, or the bytes of a PNG file."""
+    if isinstance(value, str):
+        return value
+    png = io.BytesIO()
+    if hasattr(value, "savefig"):
+        value.savefig(png, format="png")
+        if pyplot := sys.modules.get("matplotlib.pyplot"):  # which would keep every figure
+            pyplot.close(getattr(value, "figure", value))
+        return png.getvalue()
+    if hasattr(value, "getbands"):  # a PIL image
+        fits_png = value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+        (value if fits_png else value.convert("RGB")).save(png, "PNG")
+        return png.getvalue()
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(
+            f"{type(task).__name__}.evaluate: {name} must be one number, text, a PIL image or a matplotlib figure"
+        ) from None
+
+
+def known_direction(metric: str) -> bool | None:
+    """Tells whether higher is better, if the metric's name leaves no doubt."""
+    spellings = set(re.split(r"[^a-z\d]+", metric.lower()))
+    words = spellings | {word.rstrip("0123456789") for word in spellings}  # as in mAP50
+    if words & {"neg", "negative", "minus", "gap", "drop", "std"}:
+        return None
+    if words & {"loss", "error", "err"}:
+        return False
+    is_lower, is_higher = bool(words & set(LOWER.split())), bool(words & set(HIGHER.split()))
+    return is_higher if is_lower != is_higher else None
+
+
+def higher_is_better(metric: str, mode: str) -> bool:
+    if mode in ("min", "max"):
+        return mode == "max"
+    if (known := known_direction(metric)) is not None:
+        return known
+    return bool(LIKELY_HIGHER.search(metric)) and not re.search("loss|error", metric)
+
+
+class BestScore:
+    """The best value of a metric, and how many evaluations have not beaten it.
+
+    Values are of `sample` examples or of all, from the `data` with that checksum. Only their like are compared.
+    """
+
+    def __init__(
+        self, metric: str | None, mode: str, patience: int | None, sample: int | None = None, data: str | None = None
+    ) -> None:
+        self.metric, self.patience, self.sample, self.data = metric, patience, sample, data
+        self.earlier_data = data  # for a saved state that does not name its own
+        self.higher = higher_is_better(metric or "", mode)
+        self.value: float | None = None
+        self.step = self.stale = 0
+
+    def forget(self) -> None:
+        self.value, self.step, self.stale = None, 0, 0
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.patience is not None and self.stale >= self.patience
+
+    def require_among(self, known: Collection[str]) -> None:
+        if self.metric and self.metric not in known:
+            raise UserError(f"checkpoint.best_metric: there is no {self.metric}{did_you_mean(self.metric, known)}")
+
+    def update(self, metrics: dict[str, Any], step: int) -> bool:
+        """Takes an evaluation's metrics, and tells whether they are a new best."""
+        if not self.metric:
+            return False
+        self.require_among(metrics)
+        value = metrics[self.metric]
+        is_better = self.value is None or (value > self.value if self.higher else value < self.value)
+        if math.isfinite(value) and is_better:
+            self.value, self.step, self.stale = value, step, 0
+            return True
+        self.stale += 1
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("metric", "higher", "sample", "data", "value", "step", "stale")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        is_same_data = self.data in (None, state["data"] or self.earlier_data)
+        if state["step"] and not is_same_data:
+            note("the validation data is not the earlier one, so the search for the best score starts again")
+        if is_same_data and all(state[name] == getattr(self, name) for name in ("metric", "higher", "sample")):
+            self.value, self.step, self.stale = state["value"], state["step"], state["stale"]

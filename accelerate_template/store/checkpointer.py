@@ -1,0 +1,166 @@
+"""Saves a run's state in the background, keeps the newest and the best checkpoints, and restores one."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..distributed.group import get_rank
+from ..distributed.rendezvous import Job, barrier, run_on_main
+from ..errors import RunError, UserError
+from ..files import fsync
+from ..log.console import warn
+from ..modules import named_tensors, plain_name, plain_state
+from . import checkpoint
+from .checkpoint import BEST, KEEP, LATEST, Checkpoint, Snapshot, list_checkpoints, step_of
+from .serialize import StoredTensor, read_like, read_whole
+from .weights import load_weights
+
+Parts = Mapping[str, Any]  # modules, and other things with `state_dict` and `load_state_dict`; None is left out
+
+
+def state_of(parts: Parts) -> dict[str, Any]:
+    return {
+        name: plain_state(part) if isinstance(part, nn.Module) else part.state_dict()
+        for name, part in parts.items()
+        if part is not None
+    }
+
+
+def restore(source: Path | Checkpoint, parts: Parts) -> None:
+    """Loads each part that the checkpoint has. Under FSDP, a rank reads only its own rows."""
+    source = source if isinstance(source, Checkpoint) else Checkpoint(source)
+    for name, part in parts.items():
+        if part is None:
+            continue
+        is_module = isinstance(part, nn.Module)
+        if name == "ema":
+            state = _read_ema(source, None if is_module else parts["task"])
+        else:
+            state = source.read(name, lazily=is_module or getattr(part, "reads_lazily", False))
+        if state is None and name.startswith("optimizers"):
+            warn(f"{source.folder} has no {name}, so these begin afresh")
+        try:
+            if state is not None:
+                load_weights(part, state) if is_module else part.load_state_dict(state)
+        except (KeyError, ValueError) as error:
+            raise UserError(f"{source.folder}: the saved {name} does not fit this config: {error}") from None
+
+
+def _read_ema(source: Checkpoint, task: nn.Module | None) -> dict[str, Any]:
+    """Given the task, returns tensors that are sharded as its own are, so that the EMA needs to know no files."""
+    state = source.read("ema", lazily=True)
+    if state is None:  # it was turned on since, and begins at the weights
+        state = {f"module.{key}": value for key, value in source.read("task", lazily=True).items()}
+        state["_extra_state"] = torch.tensor(0)
+    if task is None:
+        return state
+    for name, tensor in named_tensors(task).items():
+        if isinstance(value := state.get(key := f"module.{plain_name(name)}"), StoredTensor):
+            state[key] = read_like(value, tensor)
+    return read_whole(state)
+
+
+class Checkpointer:
+    """Each rank writes its shard from a thread, and tells rank 0 its checksum, which then commits the checkpoint.
+
+    They tell each other through the job's store, since on NFS a rank may not see another's new file for a minute.
+    """
+
+    def __init__(
+        self,
+        run: Path,
+        parts: Parts,
+        keep: int,
+        keep_every: int | None = None,
+        check_folder: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.run, self.parts, self.check_folder = run, parts, check_folder
+        self.keep, self.keep_every = {LATEST: keep, BEST: 1}, keep_every
+        self.writing: Future[None] | None = None
+        self._writer = ThreadPoolExecutor(1)
+        self._launch = run_on_main(lambda: secrets.token_hex(4))  # so that no earlier launch's shard is taken for ours
+        self._spared: set[Path] = set()
+
+    def save(self, step: int, latest: bool, best: bool) -> None:
+        """Starts a checkpoint, and returns when the state is copied. Collective."""
+        self.wait()
+        snapshot = checkpoint.take_snapshot(state_of(self.parts), get_rank())
+        kinds = [kind for kind, is_wanted in [(BEST, best), (LATEST, latest)] if is_wanted]
+        key = Job.current.next_key() if Job.current else ""
+        self.writing = self._writer.submit(self._write, step, kinds, snapshot, get_rank(), key, prune=True)
+
+    def save_after_fault(self, step: int, alone: bool) -> None:
+        """Writes a checkpoint now, and removes no other. Collective, unless this rank has the whole state `alone`."""
+        self.wait_quietly()
+        rank = 0 if alone else get_rank()
+        snapshot = checkpoint.take_snapshot(state_of(self.parts), rank)
+        self._write(step, [LATEST], snapshot, rank, "fault/shard", prune=False)
+
+    def wait(self) -> None:
+        """Waits until the last checkpoint is on the disk, however slow that is. Collective."""
+        if writing := self.writing:
+            writing.result()
+            barrier()
+            self.writing = None
+
+    def wait_quietly(self) -> None:
+        """Lets this rank's writing end, without its error or the other ranks."""
+        if writing := self.writing:
+            writing.exception()
+
+    def raise_if_failed(self) -> None:
+        if self.writing and self.writing.done():
+            self.writing.result()
+
+    def _write(self, step: int, kinds: list[str], snapshot: Snapshot, rank: int, key: str, prune: bool) -> None:
+        *copies, folder = [self.run / kind / f"step-{step}" for kind in kinds]
+        partial = folder.with_name(f".partial-{folder.name}-{self._launch}")
+        if rank >= snapshot.shards:
+            return
+        try:
+            self.check_folder()
+            checksums = [checkpoint.write_shard(partial, snapshot, rank)]
+            if snapshot.shards > 1 and (job := Job.current):
+                job.store.set(f"{key}/{rank}", checksums[0])  # our last touch, as rank 0 may now rename the folder
+                checksums += [
+                    job.wait_for(f"{key}/{other}").decode() for other in range(1, snapshot.shards) if not rank
+                ]
+            if rank == 0:
+                checkpoint.write_manifest(partial, snapshot, checksums)
+                self._commit(partial, copies, folder)
+                for kind in kinds if prune else ():
+                    self._prune(kind, step)
+        except OSError as error:
+            self.check_folder()
+            for leftover in self.run.glob("*/.partial-*") if rank == 0 else ():
+                shutil.rmtree(leftover, ignore_errors=True)
+            raise RunError(f"cannot write {folder}: {error.strerror}. Earlier checkpoints are intact.") from None
+
+    def _commit(self, partial: Path, copies: list[Path], folder: Path) -> None:
+        self.check_folder()
+        fsync(self.run / "metrics.jsonl")  # its lines up to this step are never written again
+        for copy in copies:
+            checkpoint.commit(checkpoint.duplicate(partial, copy.with_name(partial.name)), copy)
+        if folder.parent.name == LATEST and self.keep_every and step_of(folder) % self.keep_every == 0:
+            (partial / KEEP).touch()
+        checkpoint.commit(partial, folder)
+
+    def _prune(self, kind: str, step: int) -> None:
+        earlier = [folder for folder in list_checkpoints(self.run, kind) if step_of(folder) <= step]
+        for old in earlier[self.keep[kind] :]:
+            if old not in self._spared and not os.path.exists(old / KEEP):
+                try:
+                    checkpoint.remove(old)
+                except OSError as error:
+                    self._spared.add(old)
+                    warn(f"cannot remove the old checkpoint {old}: {error.strerror or error}")
+        for leftover in (self.run / kind).glob(".partial-*"):
+            if not leftover.name.endswith(self._launch):  # a rank may be saving after a fault
+                shutil.rmtree(leftover, ignore_errors=True)

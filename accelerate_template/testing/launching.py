@@ -1,0 +1,245 @@
+"""For pytest: runs a project's scripts as real processes, and reads what they wrote."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from ..project import project_root
+
+ROOT = project_root()
+BIN = Path(sys.executable).parent
+HAS_GPU = torch.cuda.is_available()
+TIMED = ("speed/", "train_seconds", "memory/")  # the log's keys that differ between equal runs
+# Each process is forked from one that has done the slow imports.
+SERVER = multiprocessing.get_context("forkserver")
+PRELOADED = [
+    "accelerate",
+    "torch._dynamo",
+    __name__,
+    *(["datasets"] if Path(__file__).parents[1].joinpath("readers").is_dir() else []),
+]
+SERVER.set_forkserver_preload(PRELOADED)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Keeps the tests off the network and out of the user's caches."""
+    scratch = tempfile.mkdtemp(prefix="tests-")
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_CACHE=scratch, HF_HUB_OFFLINE="1")
+    os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", WANDB_BASE_URL="http://127.0.0.1:9")
+    os.environ.update(WANDB_CONFIG_DIR=scratch, WANDB_CACHE_DIR=scratch, NETRC=f"{scratch}/netrc")
+    os.environ.pop("WANDB_API_KEY", None)
+    torch.set_num_threads(1)
+    # `nohup` and `&` ignore these, and launched runs would inherit that. They do not inherit a handler.
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def in_the_project(monkeypatch: pytest.MonkeyPatch, request: pytest.FixtureRequest) -> Iterator[None]:
+    if not request.node.get_closest_marker("gpu"):  # the others start more processes than there may be GPUs
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    elif not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+    monkeypatch.chdir(ROOT)
+    yield
+    Job.end_all()
+
+
+@pytest.fixture
+def run(tmp_path: Path) -> Path:
+    return tmp_path / "run"
+
+
+class Result(NamedTuple):
+    statuses: list[int | None]
+    out: str
+    err: str
+
+    def ok(self) -> Self:
+        assert not any(self.statuses), f"{self.statuses}\n{self.out}\n{self.err}"
+        return self
+
+    def refused(self, *words: object, status: int = 2) -> Self:
+        """Asserts one message, which has these words, and no traceback."""
+        assert set(self.statuses) == {status}, f"{self.statuses}\n{self.out}\n{self.err}"
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        assert all(str(word) in self.err for word in words), self.err
+        return self
+
+
+class Job:
+    """A script on the CPU, on so many ranks; or with `processes=None` any command. A variable that is None is unset."""
+
+    started: ClassVar[list["Job"]] = []
+
+    def __init__(
+        self, *argv: object, processes: int | None = 1, env: Mapping[str, str | None] | None = None, cwd: Path = ROOT
+    ) -> None:
+        words = list(map(str, argv))
+        variables = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+        self.scratch = tempfile.TemporaryDirectory()
+        self.logs = [Path(self.scratch.name, name) for name in ("out", "err")]
+        self.ranks: list[Any] = []
+        with self.logs[0].open("a") as out, self.logs[1].open("a") as err:
+            if processes is None:
+                variables.pop("ACCELERATE_USE_CPU", None)  # as when the command is typed
+                variables["PATH"] = f"{BIN}{os.pathsep}{variables['PATH']}"
+                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+                self.ranks.append(subprocess.Popen(words, env=variables, cwd=cwd, **streams))
+        group = {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        for rank in range(processes or 0):
+            place = {**group, "RANK": str(rank), "LOCAL_RANK": str(rank)} if processes != 1 else {}
+            own = {"ACCELERATE_USE_CPU": "true", **place, **variables}
+            self.ranks.append(SERVER.Process(target=_become, args=(ROOT, words, own, cwd, self.logs)))
+            self.ranks[-1].start()
+        Job.started.append(self)
+
+    def statuses(self) -> list[int | None]:
+        return [rank.poll() if isinstance(rank, subprocess.Popen) else rank.exitcode for rank in self.ranks]
+
+    def wait(self, seconds: float = 240) -> Result:
+        wait_until(lambda: None not in self.statuses(), seconds, self)
+        return Result(self.statuses(), *(log.read_text() for log in self.logs))
+
+    def reach(self, run: Path, step: int) -> Self:
+        """Waits until the run has logged that step, and is still going."""
+        wait_until(lambda: any(row["step"] >= step for row in rows(run)) or None not in self.statuses(), 120, self)
+        assert None in self.statuses(), self.wait()
+        return self
+
+    def family(self) -> list[psutil.Process]:
+        found = []
+        for rank, status in zip(self.ranks, self.statuses(), strict=True):
+            with suppress(psutil.Error):
+                found += [psutil.Process(rank.pid), *psutil.Process(rank.pid).children(True)] if status is None else []
+        return found
+
+    def kill(self) -> Result:
+        for process in self.family():
+            with suppress(psutil.Error):
+                process.kill()
+        return self.wait()
+
+    @classmethod
+    def end_all(cls) -> None:
+        while cls.started:
+            cls.started.pop().kill()
+
+
+def _become(root: Path, argv: list[str], env: dict[str, str], cwd: Path, logs: list[Path]) -> None:
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    for descriptor, log in enumerate(logs, 1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    if "WITHOUT_DROPOUT" in env:
+        _turn_dropout_off()
+    sys.argv = argv
+    runpy.run_path(str(root / argv[0]), run_name="__main__")
+
+
+def _turn_dropout_off() -> None:
+    """Its masks depend on the layout, and would hide whatever else does."""
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
+        setattr(F, name, lambda input, *args, **kwargs: input)
+    attend, build_rnn = F.scaled_dot_product_attention, torch.nn.RNNBase.__init__
+
+    def attend_to_all(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
+    ) -> Any:
+        return attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    def build_rnn_without(rnn: Any, *args: Any, **kwargs: Any) -> None:
+        build_rnn(rnn, *args, **kwargs)
+        rnn.dropout = 0.0
+
+    F.scaled_dot_product_attention, torch.nn.RNNBase.__init__ = attend_to_all, build_rnn_without  # type: ignore[assignment, method-assign]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition: Callable[[], object], seconds: float = 60, job: Job | None = None) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            pytest.fail(f"waited {seconds} s in vain\n" + "".join(log.read_text() for log in (job.logs if job else [])))
+        time.sleep(0.005)
+
+
+def script(*argv: object, **options: Any) -> Result:
+    return Job(*argv, **options).wait()
+
+
+def command(*argv: object, **options: Any) -> Result:
+    return Job(*argv, processes=None, **options).wait(600)
+
+
+def start(run: Path, *settings: str, **options: Any) -> Job:
+    return Job("train.py", f"run.dir={run}", *settings, **options)
+
+
+def train(run: Path, *settings: str, **options: Any) -> Result:
+    return start(run, *settings, **options).wait()
+
+
+def launcher(name: str, *flags: str) -> list[str]:
+    return ["accelerate", "launch", "--config_file", f"accelerate_configs/{name}.yaml", *flags, "train.py"]
+
+
+def summary(run: Path) -> dict[str, Any]:
+    return json.loads((run / "summary.json").read_text())
+
+
+def rows(run: Path) -> list[dict[str, Any]]:
+    with suppress(FileNotFoundError):
+        return [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
+    return []
+
+
+def curve(run: Path, key: str = "train/loss") -> list[Any]:
+    return [row[key] for row in rows(run) if key in row]
+
+
+def outcome(run: Path) -> tuple[dict[str, bytes], list[dict[str, Any]]]:
+    """Returns all that two equal runs have in common, down to the bits: their weights and their log."""
+    weights = {file.name: file.read_bytes() for file in run.glob("*.safetensors")}
+    assert summary(run)["status"] == "finished" and weights, f"{run} is not finished"
+    return weights, [{key: value for key, value in row.items() if not key.startswith(TIMED)} for row in rows(run)]
+
+
+def assert_close(run: Path, other: Path, tolerance: float = 1e-5) -> None:
+    """Asserts that two runs are equal up to rounding. `other` may be of an earlier release, which logged less."""
+    is_earlier = summary(other)["format"] < summary(run)["format"]
+    for ours, theirs in zip(outcome(run)[1], outcome(other)[1], strict=True):
+        assert ours.keys() >= theirs.keys() if is_earlier else ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
+        for key, value in theirs.items():
+            is_close = ours[key] == value or ours[key] == pytest.approx(value, rel=tolerance, abs=tolerance)
+            assert is_close, f"{key} at step {ours['step']}: {ours[key]} and {value}"
+    for file in run.glob("*.safetensors"):
+        weights, their_weights = load_file(file), load_file(other / file.name)
+        assert weights.keys() == their_weights.keys(), file.name
+        assert max((weights[key] - their_weights[key]).abs().max() for key in weights) < tolerance * 10, file.name

@@ -1,0 +1,177 @@
+"""What eval.py, predict.py and export.py do with a trained run."""
+
+import math
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+
+from ..config.schema import Config
+from ..data.paths import caching_lookups
+from ..data.seeds import fork_rng, set_seed
+from ..data.splits import open_splits
+from ..distributed.accelerator import DTYPES, build_accelerator, dtype_named
+from ..distributed.group import is_main_process, world_info_from_env
+from ..distributed.rendezvous import run_on_main
+from ..errors import UserError
+from ..files import atomic_write, strict_json
+from ..log.console import warn
+from ..log.trackers import WandbTracker
+from ..startup import build_evaluator, place_task
+from ..step.evaluation import numbers_of
+from ..store.checkpoint import is_checkpoint, run_of
+from ..store.folder import Json, data_checksums, read_json, read_run, warn_of_a_new_split
+from ..store.trained import call_export, load_task, load_trained, set_attributes_from_data
+from ..store.upgrade import FORMAT, data_checksums_of
+from ..store.weights import save_model
+from ..task import Task
+
+
+def evaluate_run(
+    run: str | Path, weights: str = "final", split: str | None = None, overrides: Sequence[str] = ()
+) -> dict[str, float]:
+    """Returns the scores on a split, by default the run's first. An override of data.path gives that split's data."""
+    source = Path(run).expanduser()
+    run, path_key = run_of(source), "data.test_path" if split == "test" else "data.val_path"
+    overrides = [re.sub(r"^data\.path=", f"{path_key}=", override) for override in overrides]
+    config, record = read_run(run, overrides)
+    split = split or (config.eval.splits or ["val"])[0]
+    accelerator = build_accelerator(config.train, config.distributed)
+    with fork_rng(accelerator.device), caching_lookups():
+        set_seed(config.seed, config.train.deterministic, per_rank=False)
+        if overrides:
+            warn_of_a_new_split(read_run(run)[0], config)
+        has_new_data = any(override.startswith("data.val_path=") for override in overrides)
+        has_changed_data = split == "val" and not has_new_data and _warn_of_changed_data(config, record)
+
+        placement = place_task(config, record["assets"], accelerator)
+        task = placement.task
+        placement.main_process_first(lambda: set_attributes_from_data(task, record))
+        if was_whole := placement.is_whole:
+            with fork_rng():
+                load_trained(task, source, weights)
+        # A task that draws its data may draw for all splits when the first is opened.
+        splits = list(dict.fromkeys(["train", *config.eval.splits, split])) if record["draws_data"] else [split]
+        seed = config.seed if record["seeds_data"] else None
+        dataset = placement.main_process_first(lambda: open_splits(task, splits, seed)).datasets[split]
+
+        def dry_run() -> None:
+            if not was_whole:
+                load_trained(task, source, weights)
+            evaluator.dry_run()
+
+        with closing(build_evaluator(task, {split: dataset}, accelerator)) as evaluator:
+            placement.place(dry_run)
+            scores = numbers_of(evaluator.score("_ema" if weights.endswith("ema") else ""))
+    scores[f"{split}_count"] = evaluator.count
+    if is_checkpoint(source):  # its scores are not the run's
+        return scores
+    summary = read_json(run / "summary.json")
+    if not (
+        has_changed_data or any(override.startswith(("data.", "task.", "model.", "seed")) for override in overrides)
+    ):
+        _warn_of_other_scores(scores, summary, weights, is_sampled=evaluator.has_sample)
+    if is_main_process():
+        line = {"step": summary.get("step"), "split": split, "weights": weights, "overrides": overrides}
+        _record_evaluation(run, {"format": FORMAT, **line, "scores": scores})
+    wandb = WandbTracker(config, run, "eval")
+    wandb.log(scores)
+    wandb.finish()
+    return scores
+
+
+def _warn_of_changed_data(config: Config, record: Json) -> bool:
+    key = "data.val_path" if config.data.val_path else "data.path"
+    now = run_on_main(lambda: data_checksums(config.data))
+    if has_changed := bool(now[key]) and data_checksums_of(record, config.data, now)[key] != now[key]:
+        warn(f"the content of {key} has changed since training, so these are not the same examples")
+    return has_changed
+
+
+def _warn_of_other_scores(scores: dict[str, float], summary: Json, weights: str, is_sampled: bool) -> None:
+    if weights.startswith("best"):
+        best = summary.get("best") or {}
+        logged = {} if is_sampled else {best.get("metric"): best.get("value")}
+    else:
+        logged = summary.get("metrics", {}) if summary.get("status") == "finished" else {}
+    for key, value in scores.items():
+        if (own := logged.get(key)) is not None and not math.isclose(value, own, rel_tol=2e-3, abs_tol=1e-5):
+            return warn(
+                f"{key} is {value:.4g}, but the run itself found {own:.4g}. Has the code changed since? "
+                "Another precision or device can do that too, and so can noise that depends on the layout"
+            )
+
+
+def _record_evaluation(run: Path, line: Json) -> None:
+    """Appends a line for report.py. Its step tells whether the run has been trained further since."""
+    try:
+        with (run / "evaluations.jsonl").open("a") as file:
+            file.write(strict_json(line) + "\n")
+    except OSError as error:
+        warn(f"report.py will not show these scores, as {error.filename} cannot be written: {error.strerror}")
+
+
+def predict_run(
+    run: str | Path, source: str, output: Path, weights: str = "final", overrides: Sequence[str] = ()
+) -> None:
+    """Has the trained task write its predictions for a file, folder or glob into a new file."""
+    _require_room(output, output.exists())
+    with caching_lookups():
+        task = load_task(run, weights, overrides)
+        accelerator = build_accelerator(task.config.train, task.config.distributed)
+        task.run_link.device_type, task.run_link.half = accelerator.device.type, DTYPES.get(accelerator.mixed_precision)
+        with fork_rng(accelerator.device), torch.no_grad(), _writing(output), atomic_write(output, True) as partial:
+            partial.touch()  # so that a folder that takes no file shows before the work
+            partial.unlink()
+            set_seed(task.config.seed, task.config.train.deterministic, per_rank=False)
+            task.to(accelerator.device).predict(source, partial)
+
+
+def export_run(
+    run: str | Path, output: Path, weights: str = "final", dtype: str | None = None, overrides: Sequence[str] = ()
+) -> None:
+    """Writes model.safetensors and the task's export into a folder that is new or empty."""
+    _require_room(output, output.exists() and (output.is_file() or any(output.iterdir())))
+    chosen = dtype_named(dtype, "--dtype") if dtype else None
+    task = load_task(run, weights, overrides)
+    with fork_rng(), _writing(output), tempfile.TemporaryDirectory("", ".partial-", output.parent) as scratch:
+        (folder := Path(scratch, "export")).mkdir()
+        if chosen:
+            _convert(task, chosen)
+        save_model(task.exported, folder / "model.safetensors")
+        call_export(task, folder)
+        folder.rename(output)  # which replaces nothing but an empty folder
+
+
+def _convert(task: Task, dtype: torch.dtype) -> None:
+    for name, tensor in task.state_dict(keep_vars=True).items():
+        if torch.is_tensor(tensor) and tensor.is_floating_point():
+            converted = tensor.data.to(dtype)
+            if (overflows := converted.to_dense().isinf() & tensor.data.to_dense().isfinite()).any():
+                largest = tensor.data.to_dense()[overflows].abs().max().item()
+                raise UserError(
+                    f"--dtype: {name} holds {largest:.3g}, which is too large for {dtype}. Use bf16 or fp32"
+                )
+            tensor.data = converted
+
+
+def _require_room(output: Path, is_taken: bool) -> None:
+    if is_taken:
+        raise UserError(f"{output} exists: remove it, or choose another --output")
+    if not output.parent.is_dir():
+        raise UserError(f"--output: there is no folder {output.parent}")
+    if world_info_from_env()[2] > 1:
+        raise UserError("this command runs in one process")
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if ".partial-" not in str(error.filename) and str(error.filename) != str(output):
+            raise  # the task's own
+        raise UserError(f"--output: cannot write {output}: {error.strerror}") from None

@@ -1,0 +1,241 @@
+"""Turns key=a,b into one checked run for each combination, and trains those that are not finished."""
+
+import glob
+import io
+import itertools
+import math
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from ..config.loading import flat_values, load_config
+from ..config.schema import Config
+from ..config.yaml import dump_yaml
+from ..data.paths import caching_lookups, is_run
+from ..distributed.shutdown import stop_signals
+from ..errors import RunError, UserError
+from ..files import digest
+from ..log.console import format_metrics, say
+from ..project import project_root
+from ..store.folder import FREE_KEYS, data_checksums, read_json, read_run, state_of_folder
+from ..task import build_task
+
+MAX_RUNS = 1000
+
+
+class SweepRun(NamedTuple):
+    folder: Path
+    arguments: list[str]  # for train.py
+    config: Config
+    is_finished: bool
+
+
+def run_sweep(
+    files: list[str], overrides: list[str], at_once: int | None = None, slurm: bool = False, processes: int = 1
+) -> None:
+    """Trains every combination of the overrides' values that is not finished yet, here or as a SLURM array."""
+    with caching_lookups():
+        jobs = plan_sweep(files, overrides)
+    root, left = jobs[0].folder.parent, [job for job in jobs if not job.is_finished]
+    say(f"{len(jobs)} runs in {root}, {len(left)} of them left to do. To compare them: python report.py {root}")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        if slurm and left:
+            submit_array(left, at_once, processes)
+        else:
+            run_here(left, at_once or 1, processes)
+    except OSError as error:
+        raise UserError(f"run.dir: cannot write {root}: {error.strerror}") from None
+
+
+def split_values(text: str) -> list[str]:
+    """Splits at commas, but not inside brackets, inside a value in quotes, or after a backslash."""
+    values, depth = [""], 0
+    for token in re.findall(r"""(?<![^,\[{:\s])(?:"(?:\\.|[^"\\])*"|'(?:''|[^'])*')|\\,|.""", text, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}") and depth > 0)
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += "," if token == "\\," else token
+    return values
+
+
+def plan_sweep(files: list[str], overrides: list[str]) -> list[SweepRun]:
+    """Returns every combination, after each has been checked against its folder and its task has been built once."""
+    grid = _read_grid(overrides)
+    choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    configs = [load_config(files, [f"{key}={value}" for key, value in chosen.items()]) for chosen in choices]
+    if not configs[0].run.dir:
+        raise UserError("a sweep needs run.dir, the folder for its runs")
+    if is_run(root := Path(configs[0].run.dir).expanduser()):
+        raise UserError(f"run.dir: {root} is a run, and a sweep needs a folder of its own")
+    folders = Folders(root, configs)
+    jobs, built = [], set()
+    for chosen, config in zip(choices, configs, strict=True):
+        chosen.pop("run.dir", None)
+        folder = folders.choose(config, chosen, [key for key in chosen if len(grid[key]) > 1])
+        config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+        is_finished = state_of_folder(folder, config, data_checksums(config.data)) == "finished"
+        if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
+            built.add(parts)
+            _dry_run(config)
+        settings = [f"{key}={value}" for key, value in (chosen | {"run.dir": str(folder)}).items()]
+        jobs.append(SweepRun(folder, [f"--config={file}" for file in files] + settings, config, is_finished))
+    return jobs
+
+
+def _read_grid(overrides: list[str]) -> dict[str, list[str]]:
+    grid: dict[str, list[str]] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        values = [text] if key == "run.dir" else split_values(text)
+        if not equals or key in grid or len(set(values)) < len(values) or (len(values) > 1 and "" in values):
+            raise UserError(f"expected each key once, as key=a,b with different values, but got {override!r}")
+        grid[key] = values
+    if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
+        raise UserError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
+    return grid
+
+
+def _dry_run(config: Config) -> None:
+    with redirect_stdout(io.StringIO()):
+        task = build_task(config)
+        try:
+            if not any(map(is_lazy, task.parameters())):
+                task.optimizers()
+        except UserError:
+            raise
+        except Exception:  # they may need what `dataset` sets. Any other fault shows in the run
+            pass
+
+
+class Folders:
+    """Finds each run's folder: the one that has its settings already, or a new one that is named for them."""
+
+    def __init__(self, root: Path, configs: list[Config]) -> None:
+        self.root = root
+        first, *others = (flat_values(config) for config in configs)
+        self.swept = {key for other in others for key in first if other.get(key) != first[key]}
+        self.by_settings: dict[str, Path] = {}
+        self.existing: set[Path] = set()
+        found = sorted(root / name for name in glob.glob("*/", root_dir=root))
+        for folder in sorted(found, key=lambda run: read_json(run / "summary.json").get("status") != "finished"):
+            with suppress(UserError, OSError):
+                self.by_settings.setdefault(self._settings(read_run(folder)[0]), folder)
+                self.existing.add(folder)
+        self.wanted = {self.by_settings.get(self._settings(config)) for config in configs}
+
+    def choose(self, config: Config, chosen: dict[str, str], swept: list[str]) -> Path:
+        if known := self.by_settings.pop(self._settings(config), None):
+            return known
+        folder = self.root / _name({key: chosen[key] for key in swept})
+        if folder in self.wanted or (folder in self.existing and not config.run.allow_changes):
+            return self.root / _name(chosen)  # which tells it from the run that has the short name
+        return folder
+
+    def _settings(self, config: Config) -> str:
+        """Returns a checksum of what decides the result, and of what else this sweep varies."""
+        values = flat_values(config)
+        return digest(
+            {key: value for key, value in values.items() if key in self.swept or not key.startswith(FREE_KEYS)}
+        )
+
+
+def _name(chosen: dict[str, str]) -> str:
+    name = ",".join(f"{_plain(key)}={_plain(value)}" for key, value in chosen.items())
+    return _plain(name, 200) if len(name.encode()) > 200 else name or "run"
+
+
+def _plain(text: str, length: int = 40) -> str:
+    """Makes text fit for a folder's name, in about so many bytes, and still different from every other text."""
+    plain = re.sub(r"[^\w.+-]+", "_", text).encode()[-length:].decode(errors="ignore")
+    return text if plain == text else f"{plain.strip('_.')}-{digest(text)[:6]}"
+
+
+def run_here(jobs: list[SweepRun], at_once: int, processes: int = 1) -> None:
+    waiting, running = list(jobs), dict[int, tuple[SweepRun, list[subprocess.Popen[bytes]]]]()
+
+    def stop(*_: object) -> None:
+        waiting.clear()
+        for _job, ranks in running.values():
+            for rank in ranks:
+                rank.terminate()
+
+    for number in stop_signals():
+        signal.signal(number, stop)
+    ended: list[bool] = []
+    while waiting or running:
+        for slot in range(at_once):
+            if slot in running and None not in (statuses := [rank.poll() for rank in running[slot][1]]):
+                status = next(filter(None, statuses), 0)
+                ended.append(_report(running.pop(slot)[0], status, f"{len(ended) + 1}/{len(jobs)}"))
+            if slot not in running and waiting:
+                job = waiting.pop(0)
+                running[slot] = job, _start(job, _environments(slot, at_once, processes))
+        time.sleep(0.05)
+    if unfinished := len(jobs) - sum(ended):
+        raise RunError(f"{unfinished} of these {len(jobs)} runs did not finish. The same command continues them.")
+
+
+def _log(job: SweepRun) -> Path:
+    return job.folder.with_name(f"{job.folder.name}.log")
+
+
+def _environments(slot: int, at_once: int, processes: int) -> list[dict[str, str]]:
+    """Returns one for each process of a run."""
+    env = os.environ | {"SWEEP_PID": str(os.getpid())}  # a run saves and stops if this process is killed
+    if gpus := torch.cuda.device_count():
+        visible = env.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        own = [visible[(slot * processes + rank) % gpus] for rank in range(min(processes, gpus))]
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+    if at_once * processes > 1:
+        env.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // (at_once * processes))))
+    if processes > 1:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    env["WORLD_SIZE"] = str(processes)
+    return [env | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(processes)]
+
+
+def _start(job: SweepRun, environments: list[dict[str, str]]) -> list[subprocess.Popen[bytes]]:
+    command = [sys.executable, str(project_root() / "train.py"), *job.arguments]
+    with _log(job).open("ab") as log:
+        return [
+            subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log) for env in environments
+        ]
+
+
+def _report(job: SweepRun, exit_status: int, place: str) -> bool:
+    summary = read_json(job.folder / "summary.json")
+    if exit_status == 0:
+        status, detail = summary.get("status", "failed"), format_metrics(summary.get("metrics", {}))
+    else:
+        lines = _log(job).read_text(errors="replace").strip().split("\n")
+        last_words = next((line for line in reversed(lines) if line.startswith("error: ")), lines[-1])
+        status, detail = "failed" if exit_status > 0 else "killed", f"{last_words} (see {_log(job)})"
+    say(f"{place:>7} {status:<8}  {job.folder.name}  {detail}")
+    return status == "finished"
+
+
+def submit_array(jobs: list[SweepRun], at_once: int | None, processes: int = 1) -> None:
+    configs = Path(tempfile.mkdtemp(prefix=".array-", dir=jobs[0].folder.parent)).resolve()
+    for index, job in enumerate(jobs):
+        (configs / f"{index}.yaml").write_text(dump_yaml(job.config.model_dump(mode="json")), encoding="utf-8")
+    flags = [f"--array=0-{len(jobs) - 1}" + (f"%{at_once}" if at_once else "")]
+    flags += [f"--ntasks={processes}"] if processes > 1 else []
+    try:
+        env = os.environ | {"SWEEP_CONFIGS": str(configs)}
+        subprocess.run(["sbatch", *flags, str(project_root() / "slurm" / "train.sbatch")], env=env, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UserError(f"--slurm: cannot submit the array: {error}") from None

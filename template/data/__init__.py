@@ -1,1 +1,0 @@
-"""Finding, preparing and batching data."""

@@ -1,1 +1,0 @@
-"""The parts of a step that train.py calls."""

@@ -1,0 +1,68 @@
+seed: 0
+run:
+  dir: runs/one-finished
+  time_limit: null
+  allow_changes: false
+task:
+  _target_: tests.releases.partly_frozen.PartlyFrozen
+model:
+  _target_: template.models.mlp.MLP
+  width: 128
+  depth: 2
+data:
+  path: null
+  target: label
+  val_path: null
+  val_fraction: 0.2
+  workers: 0
+  streaming: false
+  shuffle_buffer: 10000
+optim:
+  _target_: torch.optim.AdamW
+  lr: 0.02
+train:
+  steps: 30
+  epochs: null
+  time: null
+  batch_size: 16
+  micro_batch_size: null
+  precision: auto
+  compile: false
+  deterministic: false
+  tf32: true
+  patience: null
+  max_bad_steps: 10
+  init_from: null
+  overfit: false
+schedule:
+  kind: cosine
+  warmup: 0.05
+  decay: 0.3
+  floor: 0.0
+clip:
+  mode: auto
+  percentile: 10.0
+  history: 1000000
+  max_norm: 1.0
+ema:
+  decay: 0.99
+  schedule: warmup
+eval:
+  every: 10
+checkpoint:
+  every: 500
+  keep: 1
+  best_metric: val/loss
+  best_mode: auto
+log:
+  every: 5
+  profile: 0
+wandb:
+  mode: auto
+  project: null
+  entity: null
+distributed:
+  timeout: 600.0
+  fsdp: false
+  activation_checkpointing: false
+  find_unused_parameters: false
