@@ -17,7 +17,7 @@ if libc == "glibc" and version(libc_version) < [2, 28]:
 endef
 export CHECK_PLATFORM
 
-.PHONY: demo test test-quick test-gpu lint torch
+.PHONY: demo test test-quick test-gpu check-gpu lint torch
 
 demo: .venv/.base
 	.venv/bin/accelerate launch --config_file accelerate_configs/single_gpu.yaml train.py
@@ -31,12 +31,16 @@ test-quick: .venv/.dev
 test-gpu: .venv/.dev
 	.venv/bin/pytest -m gpu
 
+# Tests your own config on this machine's cards, as in: make check-gpu ARGS='--config configs/mine.yaml'
+check-gpu: .venv/.dev
+	@.venv/bin/python -m accelerate_template.testing.config_checks $(ARGS)
+
 lint: .venv/.dev
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	.venv/bin/lint-imports --no-logo
 # generator: begin
+	.venv/bin/lint-imports --no-logo
 
 .PHONY: test-cluster bench
 

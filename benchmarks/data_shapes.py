@@ -23,7 +23,7 @@ draw = np.random.default_rng(0)
 def table(rows: int, columns: int) -> Callable[[Path], Path]:
     def write(folder: Path) -> Path:
         values = draw.normal(size=(rows, columns))
-        header = ",".join([*(f"x{each}" for each in range(columns)), "label"])
+        header = ",".join([*(f"x{number}" for number in range(columns)), "label"])
         np.savetxt(folder / "t.csv", np.c_[values, values.sum(1) > 0], "%.4g", ",", header=header, comments="")
         return folder / "t.csv"
 

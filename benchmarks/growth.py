@@ -101,7 +101,7 @@ def checkpoint_stall() -> list[list[Any]]:
 def replay_buffer_stall() -> list[list[Any]]:
     sizes = {"state": 17, "action": 6, "reward": 1, "after": 17, "goes_on": 1}
     memory = {name: np.ones((1_000_000, size), np.float32) for name, size in sizes.items()}
-    copying = min(timeit.repeat(lambda: [each.copy() for each in memory.values()], number=1, repeat=3))
+    copying = min(timeit.repeat(lambda: [column.copy() for column in memory.values()], number=1, repeat=3))
     stall, _ = _time_saves({"data": SimpleNamespace(state_dict=lambda: memory)})
     return [compare("stall for a replay buffer of a million transitions against copying it, s", stall, copying)]
 

@@ -41,12 +41,12 @@ def run(repeats: int, seeds: int = 5) -> None:
         for _ in range(repeats):
             ours = train(CONFIG, f"train.steps={STEPS}")[0]["train_seconds"]
             rounds.append((ours, float(python("-m", "benchmarks.sac"))))
-        ours, theirs = (STEPS / min(each) for each in zip(*rounds, strict=True))
+        ours, theirs = (STEPS / min(times) for times in zip(*rounds, strict=True))
         print_table(["updates a second", "Stable-Baselines3", "ratio"], [[ours, theirs, ours / theirs]])
     else:
         print("To compare the speed: pip install stable-baselines3", file=sys.stderr)
     summaries = [train(CONFIG, f"seed={seed}", "eval.every=1000")[0] for seed in range(seeds)]
-    rows = [[seed, each["metrics"]["val/return"], each["wall_seconds"]] for seed, each in enumerate(summaries)]
+    rows = [[seed, summary["metrics"]["val/return"], summary["wall_seconds"]] for seed, summary in enumerate(summaries)]
     print_table(["seed", "val/return", "seconds in all"], rows)
 
 

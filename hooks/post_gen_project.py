@@ -1,4 +1,4 @@
-"""Copies the working project into the new one, under its own name."""
+"""Copies the working project into the new one under its own name, and the library as it is."""
 
 import json
 import re
@@ -7,43 +7,32 @@ from pathlib import Path
 
 ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
 REPOSITORY = Path(json.loads(r"""[{{ repository() | jsonify }}]""")[0])
-PACKAGE, KIND = ANSWERS["package_name"], ANSWERS["examples"]
+PACKAGE, KIND, LIBRARY_SOURCE = ANSWERS["package_name"], ANSWERS["examples"], ANSWERS["library"].strip()
+LIBRARY = "accelerate_template"
 
 FILES = """
 .github/workflows/*.yml .gitignore Makefile constraints.txt pyproject.toml
-train.py eval.py export.py plan.py predict.py sweep.py report.py
-template/**/*.py tests/*.py tests/toy.yaml tests/utils/*.py
+train.py eval.py export.py plan.py predict.py sweep.py report.py template/**/*.py
+tests/__init__.py tests/conftest.py tests/launching.py tests/stand_ins.py tests/test_configs.py
 accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
-docs/cluster.md docs/evaluation.md docs/exactness.md docs/experiments.md docs/recipes.md docs/the-step.md
-docs/from-a-script.md docs/keys.md docs/large-models.md docs/utilities.md docs/your-task.md
+docs/*.md
 """
 # A project may lack these parts: their files, and in other files the lines from `PART: begin` to `PART: end`.
 PARTS = {
     "examples": """
-        configs/byol.yaml configs/finetune.yaml configs/flow.yaml configs/image.yaml configs/lm.yaml configs/sac.yaml
-        configs/speedrun*.yaml data/numbers.jsonl template/tasks/byol.py template/tasks/finetune.py
-        template/tasks/flow.py template/tasks/image.py template/tasks/lm.py template/tasks/sac.py
-        template/models/cnn.py template/models/gpt.py template/models/unet.py template/data/images.py
-        template/data/text.py template/training/muon.py tests/test_examples.py docs/examples.md docs/flow-samples.png
-        template/chat/*.py tests/test_finetune.py tests/test_pictures.py tests/chats.py docs/fine-tuning.md
+        configs/byol.yaml configs/dpo.yaml configs/finetune.yaml configs/flow.yaml configs/grpo.yaml configs/image.yaml
+        configs/lm.yaml configs/ppo.yaml configs/sac.yaml configs/speedrun*.yaml data/*.jsonl
+        template/tasks/byol.py template/tasks/dpo.py template/tasks/finetune.py template/tasks/flow.py
+        template/tasks/grpo.py template/tasks/image.py template/tasks/lm.py template/tasks/ppo.py template/tasks/sac.py
+        template/models/cnn.py template/models/gpt.py template/models/unet.py template/muon.py
+        docs/examples.md docs/flow-samples.png docs/fine-tuning.md docs/post-training.md
     """,
-    "readers": """
-        template/tables/*.py template/tasks/table.py template/data/sources.py
-        template/data/cache.py template/data/formats.py template/data/grids.py
-        template/data/hub.py template/data/lines.py template/data/records.py template/data/totals.py
-        template/data/split_names.py template/data/workbooks.py
-        template/data/stream.py tests/test_tables.py tests/test_readers.py docs/data.md
-    """,
-    "selftests": """
-        tests/toy.* tests/utils/*.py tests/test_config.py tests/test_flaws.py tests/test_gpu.py tests/test_study.py
-        tests/test_train.py
-    """,
-    "compat": "template/compat/*.py",
+    "tables": "template/tasks/table.py tests/toy.py tests/toy.yaml docs/data.md",
     "blank": "template/tasks/digits.py",
-    "generator": "",
+    "generator": "docs/speed.md docs/contributing.md",
 }
-WITH_TABLES = ["readers", "selftests", "compat"]
-WANTED = {"all": ["examples", *WITH_TABLES], "none": WITH_TABLES, "blank": ["blank"]}[KIND]
+WANTED = {"all": ["examples", "tables"], "none": ["tables"], "blank": ["blank"]}[KIND]
+UNUSED_LIBRARY_FOLDERS = {"all": [], "none": ["chat"], "blank": ["chat", "readers", "tables"]}[KIND]
 
 
 def files(patterns: str) -> set[Path]:
@@ -61,6 +50,7 @@ def without_marked_parts(text: str) -> str:
     for part in PARTS.keys() - WANTED:
         text = re.sub(rf"(?ms)^ *(#|<!--) {part}: begin.*?{part}: end[^\n]*\n", "", text)
     text = re.sub(rf"(?m)^ *(#|<!--) ({'|'.join(WANTED)}): (begin|end).*\n", "", text)
+    text = text.replace("# in a project: ", "")
     return re.sub(r"\n+(?=\n{3}|\n\Z)", "", text)  # the blank lines that stood around the marks
 
 
@@ -87,6 +77,9 @@ def with_answers(pyproject: str) -> str:
         "authors": "[{ name = " + quoted(ANSWERS["author"]) + " }]" if ANSWERS["author"].strip() else "",
         "license": "" if ANSWERS["license"] == "none" else quoted(ANSWERS["license"]),
     }
+    if LIBRARY_SOURCE != "copy":
+        requirement = quoted(f"accelerate-template @ git+{LIBRARY_SOURCE.removeprefix('git+')}")
+        pyproject = pyproject.replace("\ndependencies = [\n", f"\ndependencies = [\n    {requirement},\n")
     pattern = rf"(?m)^({'|'.join(values)}) = .*\n"
     return re.sub(pattern, lambda line: values[line[1]] and f"{line[1]} = {values[line[1]]}\n", pyproject)
 
@@ -100,12 +93,31 @@ def content_of(path: Path) -> bytes:
     return (with_answers(renamed(text)) if path.name == "pyproject.toml" else renamed(text)).encode()
 
 
-left_out = untracked() | files(" ".join(PARTS[part] for part in PARTS.keys() - WANTED))
-for path in sorted(files(" ".join([FILES, *PARTS.values()]))):
-    if left_out.isdisjoint([path, *path.parents]):
-        target = Path(PACKAGE, *path.parts[1:]) if path.parts[0] == "template" else path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content_of(path))
+def write(target: Path, content: bytes) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(content)
+
+
+def copy_project(left_out: set[Path]) -> None:
+    for path in sorted(files(" ".join([FILES, *PARTS.values()]))):
+        if left_out.isdisjoint([path, *path.parents]):
+            write(Path(PACKAGE, *path.parts[1:]) if path.parts[0] == "template" else path, content_of(path))
+
+
+def copy_library(left_out: set[Path]) -> None:
+    # An installed generator has the library beside its own package.
+    home = REPOSITORY if (REPOSITORY / LIBRARY).is_dir() else REPOSITORY.parents[1]
+    for file in sorted((home / LIBRARY).rglob("*")):
+        path = file.relative_to(home)
+        if file.suffix in (".py", ".json", ".typed") and left_out.isdisjoint([path, *path.parents]):
+            write(path, file.read_bytes())
+
+
+not_in_git = untracked()
+copy_project(not_in_git | files(" ".join(PARTS[part] for part in PARTS.keys() - WANTED)))
+if LIBRARY_SOURCE == "copy":
+    copy_library(not_in_git | {Path(LIBRARY, folder) for folder in UNUSED_LIBRARY_FOLDERS})
+    Path(".gitattributes").write_text(f"{LIBRARY}/** linguist-vendored\n")
 if ANSWERS["license"] == "none":
     Path("LICENSE").unlink()
 print(f"Your project is ready. Next: cd {ANSWERS['project_slug']} && make demo")

@@ -1,4 +1,4 @@
-"""Refuses a name that would not give a working project."""
+"""Refuses an answer that would not give a working project."""
 
 import json
 import keyword
@@ -7,7 +7,8 @@ import sys
 
 ANSWERS = json.loads(r"""{{ cookiecutter | jsonify }}""")
 OWN_NAMES = """
-accelerate_configs configs conftest data docs eval export plan predict report runs slurm sweep sweeps tests train
+accelerate_configs accelerate_template_generator configs conftest data docs eval export plan
+predict report runs slurm sweep sweeps tests train
 """
 # What the project's dependencies install.
 LIBRARIES = """
@@ -28,5 +29,9 @@ if not re.fullmatch(r"[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", slug, re.ASCII):
     sys.exit(f"error: project_slug {slug!r} must be letters, digits and hyphens")
 if not (package.isidentifier() and package.isascii()) or keyword.iskeyword(package):
     sys.exit(f"error: Python cannot import a package named {package!r}: choose another project_name or package_name")
+if package.lower() == "accelerate_template" or re.sub(r"[-_.]+", "-", slug.lower()) == "accelerate-template":
+    sys.exit("error: that is the name of the library in each project: choose another project_name")
 if package in {*sys.stdlib_module_names, *OWN_NAMES.split(), *LIBRARIES.split()}:
     sys.exit(f"error: the package name {package!r} is taken: choose another project_name or package_name")
+if not re.fullmatch(r"copy|(git\+)?(https?|ssh|git|file)://\S+", library := ANSWERS["library"].strip()):
+    sys.exit(f"error: library is {library!r}, but must be `copy`, or a git URL with a tag: git+https://HOST/PATH@TAG")

@@ -29,11 +29,9 @@ def sac(folder):
 
 
 def finetune(folder):
-    import pytest
     import tokenizers
     import transformers
 
-    pytest.importorskip("torch", minversion="2.13")
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: number for number, token in enumerate(["<|endoftext|>", *letters])}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder / "tiny")
@@ -41,6 +39,22 @@ def finetune(folder):
     transformers.set_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "tiny")
     return [f"model.name={folder / 'tiny'}", "optim.lr=1e-3", "task.max_length=96"]
+
+
+dpo = finetune
+
+
+def grpo(folder):
+    sizes = ["task.prompts=2", "task.group_size=3", "task.max_new_tokens=5", "train.batch_size=4", "task.beta=0.1"]
+    return [*finetune(folder), *sizes, f"task.reward={__name__}.share_of_letters", "data.val_fraction=0.02"]
+
+
+def share_of_letters(completion, row):
+    return sum(letter.isalpha() for letter in completion) / 5
+
+
+def ppo(folder):
+    return ["train.batch_size=20", "task.environments=3", "task.rollout_length=15", "task.epochs=2", "task.episodes=2"]
 
 
 # examples: end

@@ -48,9 +48,7 @@ def test_a_value_is_what_was_meant_and_survives_saving(override, expected, tmp_p
         ("optim.learning_rat=1", "unknown key optim.learning_rat; did you mean optim.lr"),
         ("batch_size=8", "did you mean train.batch_size"),
         ("model.widht=8", "did you mean model.width"),
-        # readers: begin
         ("task.kinds=auto", "did you mean task.kind"),
-        # readers: end
         ("train.steps=true", "train.steps should not be true"),
         ("train.steps=2.5", "train.steps"),
         ("train.batch_size=0", "train.batch_size"),

@@ -17,7 +17,6 @@ from accelerate_template.chat.examples import marked
 from accelerate_template.readers.records import Record
 from accelerate_template.task import build_task
 
-pytest.importorskip("torch", minversion="2.13")
 FINETUNE = "--config=configs/finetune.yaml"
 TALK = chat("Hi", "<think>Hm</think>Hello", "Hello", "<think>So</think>Bye", system="Be kind")
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
@@ -119,7 +118,12 @@ def test_a_cut_leaves_the_prompt_half_and_predict_has_the_same_limits(tmp_path, 
     assert shown(task, {"prompt": "abcdefghijklmnopq", "response": "1"}) == "defghijklmnopq[[1</s>]]"
     for prompt, needed, tried in [(14, 2, [(14, 2)]), (2, 14, [(2, 14)]), (30, 8, [(15, 1), (14, 2), (8, 8)])]:
         calls = []
-        monkeypatch.setattr(task, "_generate", lambda p, room, c=calls, n=needed: (c.append((len(p), room)), room >= n))
+
+        def generate(prompts, room, calls=calls, needed=needed):
+            calls.append((len(prompts[0]), room))
+            return [[task.tokenizer.eos_token_id if room >= needed else 9]]
+
+        monkeypatch.setattr(task, "generate", generate)
         task.answer([9] * prompt)
         assert calls == tried
 

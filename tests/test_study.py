@@ -34,9 +34,7 @@ def test_awkward_values_arrive_whole_in_folders_of_their_own(tmp_path):
     ("grid", "words"),
     [
         (["optim.lr=1e-3,fast"], "optim.lr"),
-        # readers: begin
         (["data.target=label,nothing"], "nothing"),
-        # readers: end
         ([f"{key}={','.join(map(str, range(1, 99)))}" for key in ("seed", "train.steps")], "9,604 runs"),
     ],
 )

@@ -65,9 +65,7 @@ def test_how_often_a_run_looks_at_itself_changes_nothing(tmp_path):
         ("optim.learning_rate=1", "optim.lr"),
         ("--config=nowhere.yaml", "nowhere.yaml"),
         ("data.path=nowhere.csv", "nowhere.csv"),
-        # readers: begin
         ("data.target=lable", "did you mean label"),
-        # readers: end
         ("optim.lr=-1", "optim"),
         ("checkpoint.best_metric=val/acuracy", "val/accuracy"),
     ],

@@ -1,1 +1,1 @@
-"""Chats and pairs as tokens, and a pretrained language model on them. Only the finetune task uses this."""
+"""Fine-tuning and post-training of a pretrained language model. A task starts from `ChatTask`, in task.py."""

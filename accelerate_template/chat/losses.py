@@ -1,7 +1,6 @@
-"""A language model's loss without work on padding, and with logits only where there is a loss."""
+"""A language model's loss and log-probabilities, with logits only where there is a loss."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,9 +8,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.utils.import_utils import is_tracing
 
 from .examples import Example
+from .packing import model_inputs
 
 MASKED = -100
 LOGITS_AT_ONCE = 1 << 24
@@ -22,72 +23,62 @@ class Abilities(NamedTuple):
     has_linear_head: bool = True
 
 
-def collate(examples: list[Example]) -> dict[str, Any]:
-    """One example after another. The last token of each predicts nothing, and is left out."""
-    inputs = [each.tokens[: max(1, np.flatnonzero(each.trained).max(initial=0))] for each in examples]
-    targets = [np.append(np.where(each.trained, each.tokens, MASKED)[1:], MASKED) for each in examples]
-    flat = np.concatenate([target[: len(own)] for target, own in zip(targets, inputs, strict=True)])
+def collate(examples: Sequence[Example]) -> dict[str, Any]:
+    """Puts one example after another. The last token of each predicts nothing, and is left out."""
+    inputs, targets = [], []
+    for tokens, trained, _ in examples:
+        length = max(1, np.flatnonzero(trained).max(initial=0))
+        inputs.append(tokens[:length])
+        targets.append(np.append(np.where(trained, tokens, MASKED)[1:], MASKED)[:length])
+    flat = np.concatenate(targets)
     places = np.flatnonzero(flat != MASKED)
     chosen = places if len(places) else [0]  # FSDP needs a loss that depends on the model
     return {
         "tokens": torch.from_numpy(np.concatenate(inputs)).long(),
         "targets": torch.from_numpy(flat[chosen]).long(),
         "places": np.array(chosen),
-        "lengths": [len(own) for own in inputs],
+        "lengths": list(map(len, inputs)),
+        "counts": [int((own != MASKED).sum()) for own in targets],  # of each example's tokens with a loss
         "count": len(places),
     }
 
 
 def summed_loss(model: Any, batch: dict[str, Any], abilities: Abilities) -> Tensor:
-    tokens, targets = batch["tokens"], batch["targets"]
-    inputs, places = _arranged(model, tokens, batch["lengths"], batch["places"], abilities.packs)
-    if not abilities.has_linear_head:
-        logits = model(**inputs, use_cache=False).logits.flatten(0, 1)[places]
-        return F.cross_entropy(logits.float(), targets, reduction="sum")
-    head = model.get_output_embeddings()
-    with _forward_of(head, lambda hidden: _head_loss(hidden.flatten(0, 1)[places], head, targets).view(1, 1, 1)):
-        return model(**inputs, use_cache=False).logits.sum()
+    """Returns the cross-entropy, summed over the tokens that have a loss."""
+    if not (abilities.has_linear_head and hasattr(nn, "LinearCrossEntropyOptions")):  # which came with torch 2.13
+        return -log_probs(model, batch, abilities).sum()
+    return _at_the_head(model, batch, abilities, _fused_loss).sum()
 
 
-@torch.compiler.disable
-def _arranged(model: Any, tokens: Tensor, lengths: list[int], places: np.ndarray, packs: bool) -> tuple[Any, Tensor]:
-    """The model's inputs as rows, and where `places` are in those."""
+def log_probs(model: Any, batch: dict[str, Any], abilities: Abilities, temperature: float = 1.0) -> Tensor:
+    """Returns that of each token with a loss, one example after another, in fp32."""
+
+    def at_the_head(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
+        return _chunked_log_probs(hidden, lambda rows: F.linear(rows, head.weight, head.bias), targets, temperature)
+
+    if abilities.has_linear_head:
+        return _at_the_head(model, batch, abilities, at_the_head)[: batch["count"]]
+    inputs, places = _inputs(model, batch, abilities)
+    logits = model(**inputs, use_cache=False).logits.flatten(0, 1)[places]
+    return _chunked_log_probs(logits, lambda rows: rows, batch["targets"], temperature)[: batch["count"]]
+
+
+def _inputs(model: Any, batch: dict[str, Any], abilities: Abilities) -> tuple[dict[str, Any], Tensor]:
     config = model.config.get_text_config()
-    counts = [1] if "flash" in str(config._attn_implementation) else range(1, len(lengths) + 1)
-    # Attention costs a row its squared width, so a few rows of even width are cheaper than one.
-    choices = [
-        _spread(lengths, rows)
-        for rows in (counts if packs else [len(lengths)])
-        if rows < 17 or rows == len(lengths) or rows.bit_count() <= 2
-    ]
-    rows, width, starts = min(
-        choices, key=lambda each: each[0] * each[1] * (6 * getattr(config, "hidden_size", 1) + each[1])
-    )
-    within = np.concatenate([np.arange(length) for length in lengths])
-    slots = np.repeat(starts, lengths) + within
-    sources, positions = np.zeros((2, rows * width), np.int64)  # padding is so many examples of one token
-    sources[slots], positions[slots] = np.arange(len(slots)), within
-    on_device = functools.partial(torch.as_tensor, device=tokens.device)
-    inputs = {"input_ids": tokens[on_device(sources)].view(rows, width)}
-    if rows < len(lengths):
-        inputs["position_ids"] = on_device(positions).view(rows, width)
-    else:  # no token attends to the padding after it
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    return inputs, on_device(slots[places])
+    return model_inputs(config, batch["tokens"], batch["lengths"], batch["places"], abilities.packs)
 
 
-def _spread(lengths: list[int], rows: int) -> tuple[int, int, np.ndarray]:
-    """Each example, the longest first, goes to the emptiest row. Returns the rows, their width and each one's start."""
-    filled, places = np.zeros(rows, int), np.zeros((2, len(lengths)), int)
-    for index in np.argsort(lengths, kind="stable")[::-1]:
-        row = filled.argmin()
-        places[:, index] = row, filled[row]
-        filled[row] += lengths[index]
-    return rows, int(filled.max()), places[0] * filled.max() + places[1]
+def _at_the_head(
+    model: Any, batch: dict[str, Any], abilities: Abilities, compute: Callable[[Tensor, Any, Tensor], Tensor]
+) -> Tensor:
+    """Runs the model with `compute(hidden, head, targets)` in place of its head."""
+    (inputs, places), head = _inputs(model, batch, abilities), model.get_output_embeddings()
+    with _forward_of(head, lambda hidden: compute(hidden.flatten(0, 1)[places], head, batch["targets"]).view(1, -1, 1)):
+        return model(**inputs, use_cache=False).logits.flatten()
 
 
 @contextmanager
-def _forward_of(module: nn.Module, forward: Any) -> Iterator[None]:
+def _forward_of(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Under FSDP a module's weights are whole only inside its own call, so the loss is computed there."""
     vars(module)["forward"] = forward
     try:
@@ -97,11 +88,28 @@ def _forward_of(module: nn.Module, forward: Any) -> Iterator[None]:
 
 
 @torch.compiler.disable
-def _head_loss(hidden: Tensor, head: Any, targets: Tensor) -> Tensor:
+def _chunked_log_probs(
+    inputs: Tensor, to_logits: Callable[[Tensor], Tensor], targets: Tensor, temperature: float
+) -> Tensor:
+    """Where the logits would be large, each chunk's are made again in the backward pass instead of kept."""
+
+    def of_chunk(rows: Tensor, own_targets: Tensor) -> Tensor:
+        logits = to_logits(rows)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return -F.cross_entropy(logits if temperature == 1 else logits / temperature, own_targets, reduction="none")
+
+    size = _rows_at_once(vocabulary=to_logits(inputs[:0]).shape[1])
+    if len(inputs) <= size:
+        return of_chunk(inputs, targets)
+    chunks = zip(inputs.split(size), targets.split(size), strict=True)
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+@torch.compiler.disable
+def _fused_loss(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-    rows = max(256, LOGITS_AT_ONCE // len(head.weight))
-    options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=_rows_at_once(len(head.weight)), chunking_method=None)
     reduction = "sum" if dtype.itemsize >= 4 else "none"  # a sum in half precision would have three digits
     bias = None if head.bias is None else head.bias.to(dtype)
     with torch.autocast(device, enabled=False):
@@ -111,15 +119,19 @@ def _head_loss(hidden: Tensor, head: Any, targets: Tensor) -> Tensor:
     return losses.to(torch.promote_types(dtype, torch.float32)).sum()
 
 
+def _rows_at_once(vocabulary: int) -> int:
+    return max(256, LOGITS_AT_ONCE // vocabulary)
+
+
 @torch.compiler.disable
 @torch.no_grad()
 def find_abilities(model: Any, like: Tensor) -> Abilities:
-    """By trying, as no flag tells: a model with a recurrent layer or a capped head takes the same arguments."""
+    """Finds them by trying, as no flag tells: a model with a recurrent layer or a capped head takes the same inputs."""
     if is_tracing(like):  # as under plan.py, where tensors have no values
         return Abilities()
     head, magnified = model.get_output_embeddings(), []
 
-    def magnify(_: Any, __: Any, logits: Tensor) -> Tensor:  # so that a cap shows
+    def magnify(_head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:  # so that a cap shows
         magnified.append(logits * 1024)
         return magnified[-1].clone()
 

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import UserError
-from ..readers.records import Record
+from ..readers.cache import remark
+from ..readers.records import ArrowRecord, Record
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "ipython": "tool"}
@@ -15,16 +16,39 @@ Message = dict[str, Any]
 
 def read_messages(record: Record, column: str) -> list[Message]:
     """From `role` and `content`, or from ShareGPT's `from` and `value`. A CSV file has them as JSON."""
-    turns = _from_json(record.get(column))
+    turns = _nested(record, column)
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
         raise UserError(f"{record.where}: {column} should be a list of messages, each with a role and a content")
     return [_message(turn, f"{record.where}, message {number}") for number, turn in enumerate(turns, 1)]
 
 
+def holds_turns(cell: object) -> bool:
+    """Tells whether a cell is a list, or from a CSV file the JSON of a chat."""
+    if not isinstance(cell, str):
+        return isinstance(cell, list)
+    turns = _from_json(cell) if cell.startswith("[") else None
+    is_objects = isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
+    return bool(is_objects and turns and all({"role", "from"} & turn.keys() for turn in turns))
+
+
 def read_tools(record: Record) -> list[Any] | None:
-    if not isinstance(tools := _from_json(record.get("tools")) or None, list | None):
+    if not isinstance(tools := _nested(record, "tools") or None, list | None):
         raise UserError(f"{record.where}: tools should be a list")
     return tools
+
+
+def _nested(record: Record, column: str) -> Any:
+    def without_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+    cell = record.get(column)
+    if not isinstance(record, ArrowRecord) or isinstance(cell, str):
+        return _from_json(cell)
+    if (cleaned := without_nulls(cell)) != cell:
+        remark(f"{record.file}: nulls in {column} are left out, as this format fills each absent key with one")
+    return cleaned
 
 
 def _message(turn: dict[str, Any], where: str) -> Message:

@@ -1,5 +1,6 @@
 """Loads a pretrained causal language model, puts LoRA on it, and exports it with all that came with it."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 
 from ..data.seeds import reseed
 from ..distributed.accelerator import dtype_named
@@ -18,6 +19,7 @@ from ..modules import freeze_pretrained
 from ..readers.formats import reading
 
 GENERATION, MORE_TEMPLATES = "generation_config.json", "additional_chat_templates"
+WEIGHTS = "model.safetensors"
 transformers.logging.disable_progress_bar()
 
 
@@ -34,7 +36,8 @@ def pretrained(
         config = configs.for_model(**saved_config) if saved_config else configs.from_pretrained(name, revision=revision)
         chosen = (config.dtype or torch.float32) if dtype == "auto" else dtype_named(dtype, "model.dtype")
         options = {"dtype": chosen, "attn_implementation": attn_implementation}
-        if weights_can_wait():  # under FSDP, each process reads only its rows of the files
+        # Under FSDP, each process reads only its rows of the files. Only transformers can read quantised ones.
+        if weights_can_wait() and not getattr(config, "quantization_config", None):
             with without_weights():
                 model = models.from_config(config, **options)
             if saved_config or load_later(model, lambda: _weight_files(name, revision), f"{model.base_model_prefix}."):
@@ -46,9 +49,15 @@ def pretrained(
 
 
 def _weight_files(name: str, revision: str | None) -> list[Path]:
-    is_local = Path(name).is_dir()
-    folder = Path(name if is_local else snapshot_download(name, revision=revision, allow_patterns="model*.safetensors"))
-    return [*folder.glob("model.safetensors")] or sorted(folder.glob("model-*-of-*.safetensors"))
+    """Returns those that `from_pretrained` would read: the one whole file, or else the ones that the index names."""
+
+    def fetch(file: str) -> Path:
+        return Path(transformers.utils.cached_file(name, file, revision=revision))
+
+    with suppress(OSError):
+        return [fetch(WEIGHTS)]
+    index = json.loads(fetch(f"{WEIGHTS}.index.json").read_bytes())
+    return list(map(fetch, sorted(set(index["weight_map"].values()))))
 
 
 def describe(name: str, revision: str | None, chat_template: str | None) -> dict[str, Any]:
@@ -84,7 +93,7 @@ def with_lora(model: Any, rank: int, alpha: float | None, targets: list[str] | s
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets or "all-linear"
     )
-    config.fan_in_fan_out = any(isinstance(each, transformers.Conv1D) for each in model.modules())
+    config.fan_in_fan_out = any(isinstance(module, transformers.Conv1D) for module in model.modules())
     try:
         model = peft.get_peft_model(freeze_pretrained(model), config, low_cpu_mem_usage=True)
     except ValueError as error:
@@ -100,9 +109,15 @@ def with_lora(model: Any, rank: int, alpha: float | None, targets: list[str] | s
 
 
 def merged(model: Any, base: Any) -> Any:
-    """`base` with the model's adapters added to its weights."""
+    """Returns `base` with the model's adapters added to its weights."""
     import peft
 
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    head = base.get_output_embeddings()
+    is_tied = head.weight is base.get_input_embeddings().weight
+    if is_tied and any(isinstance(layer, peft.tuners.lora.LoraLayer) for layer in ends):
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())  # the adapter of one must not reach the other
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     twin = peft.get_peft_model(base, model.peft_config["default"])
     peft.set_peft_model_state_dict(twin, peft.get_peft_model_state_dict(model, save_embedding_layers=False))
     return twin.merge_and_unload()

@@ -66,7 +66,7 @@ def find_files(path: str | None) -> list[Path]:
     if local.is_file():
         return [local]
     found = _names_under(str(local), []) if local.is_dir() else glob.glob(str(local), recursive=True)
-    names = sorted(filter(os.path.isfile, found))
+    names = _without_aliases(sorted(filter(os.path.isfile, found)))
     folders = {parent for folder in set(map(os.path.dirname, names)) for parent in Path(folder, "_").parents}
     runs = [folder for folder in folders - {local, *local.parents} if is_run(folder)]
     if files := [file for file in map(Path, names) if not any(map(file.is_relative_to, runs))]:
@@ -74,6 +74,16 @@ def find_files(path: str | None) -> list[Path]:
     if (formats := optional_reader("formats")) and formats.is_hub_name(path):
         return []
     raise UserError(f"{path}: {'the folder is empty' if local.is_dir() else 'no such file or folder'}")
+
+
+def _without_aliases(names: list[str]) -> list[str]:
+    """A folder that is also reached through a link, as data/v1 by data/latest, counts once."""
+    folders = sorted(set(map(os.path.dirname, names)), key=lambda folder: (os.path.islink(folder), folder))
+    first_names: dict[str, str] = {}
+    aliases = {folder for folder in folders if first_names.setdefault(os.path.realpath(folder), folder) != folder}
+    if alias := min(aliases, default=None):
+        note(f"{alias} is the same folder as {first_names[os.path.realpath(alias)]}, so its files are read once")
+    return [name for name in names if os.path.dirname(name) not in aliases]
 
 
 def _names_under(folder: str, above: list[Path]) -> Iterator[str]:

@@ -241,13 +241,17 @@ def frozen_copy(module: M) -> M:
 def load_later(model: nn.Module, find_files: Callable[[], Iterable[Path]], prefix: str = "") -> bool:
     """Has each rank read its own rows of these safetensors files when it shards. Their keys may lack `prefix`.
 
-    Returns False if they do not hold all of the model's parameters.
+    Returns False unless they hold the model's parameters as they are: all of them, and no scales beside them.
     """
     if _weights.get() == "none":  # no weights are wanted at all
         return True
     stored: dict[str, StoredTensor] = {}
     for path in find_files():
         stored |= tensors_of_file(path)
+    layers = {name.rpartition(".")[0].removeprefix(prefix) for name, _ in model.named_parameters()}
+    left_over = {key.removeprefix(prefix) for key in stored} - {key.removeprefix(prefix) for key in model.state_dict()}
+    if any(key.rpartition(".")[0] in layers for key in left_over):
+        return False
     for name, tensor in model.state_dict(keep_vars=True).items():
         source = stored.get(name) or stored.get(name.removeprefix(prefix))
         if source and source.shape == tensor.shape and tensor.is_meta:

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import secrets
+import select
 import socket
 import sys
 import threading
@@ -36,6 +37,34 @@ class Unreachable(RunError):
     """Rank 0 cannot be reached, so there is no store through which to tell the others."""
 
 
+class Lifelines:
+    """An idle connection from each rank to rank 0. The system closes it when a process dies, which shows at once.
+
+    A heartbeat cannot show that quickly, as a long call into a library may hold it up.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
+        self._others: list[socket.socket] = []
+        if rank == 0:
+            has_both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if has_both else socket.AF_INET
+            self._socket = socket.create_server(("", 0), family=family, backlog=world_size, dualstack_ipv6=has_both)
+            self._socket.setblocking(False)
+            store.set("lifeline", str(self._socket.getsockname()[1]))
+        else:
+            self._socket = socket.create_connection((master_address()[0], int(store.get("lifeline"))))
+        self._expected = world_size - 1 if rank == 0 else 0
+
+    def is_cut(self) -> bool:
+        with suppress(BlockingIOError):
+            while len(self._others) < self._expected:
+                self._others.append(self._socket.accept()[0])
+        poller = select.poll()  # a new one, as two threads may ask at once
+        for connection in self._others:
+            poller.register(connection, select.POLLIN)
+        return bool(poller.poll(0))
+
+
 class Job:
     """This rank's connection to the others. A process has at most one, as it has one default process group."""
 
@@ -46,6 +75,7 @@ class Job:
         _, self.rank, self.world_size = world_info_from_env()
         self._messages = itertools.count()
         self._has_left = threading.Event()
+        self._lifelines = Lifelines(store, self.rank, self.world_size)
         self._beat()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
         self._heart.start()
@@ -58,14 +88,14 @@ class Job:
     def wait_for(self, key: str) -> bytes:
         """Returns the key's value however long that takes, unless a rank fails or its heartbeat stops."""
         earlier_beats: set[tuple[int, bytes]] = set()
-        while not poll(lambda: self.store.check([key]) or self.has_failure(), self.timeout):
+        while not poll(lambda: self.store.check([key]) or self.has_failure() or self._lifelines.is_cut(), self.timeout):
             arrived = set(range(self.world_size)) - set(self.missing_ranks())
             beats = {(rank, self.store.get(f"heartbeat/{rank}")) for rank in arrived}
             if beats & earlier_beats:
                 raise RunError(lost_contact())
             earlier_beats = beats
         if not poll(lambda: self.store.check([key]), FAREWELL / 2):  # a shard that is being written may still come
-            raise RunError("another process failed")
+            raise RunError("another process failed" if self.has_failure() else lost_contact())
         return self.store.get(key)
 
     def has_failure(self) -> bool:

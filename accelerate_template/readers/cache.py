@@ -16,7 +16,7 @@ from ..data.paths import cache_root, note_once
 from ..errors import UserError
 from ..files import digest
 
-_remarks: ContextVar[list[str]] = ContextVar("remarks")
+_remarks: ContextVar[dict[str, None]] = ContextVar("remarks")
 
 
 def describe_cache() -> str:
@@ -29,7 +29,7 @@ def describe_cache() -> str:
 
 def remark(text: str) -> None:
     """A note on the data, which is printed once in a launch, even if the work that found it is in the cache."""
-    _remarks.get([]).append(text)
+    _remarks.get({})[text] = None
     note_once(text)
 
 
@@ -60,9 +60,9 @@ def cached(key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
 def _fill(folder: Path, fill: Callable[[Path], Any], result: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    token = _remarks.set([])
+    token = _remarks.set({})
     try:
-        result.with_suffix(".partial").write_text(json.dumps([fill(folder), _remarks.get()]))
+        result.with_suffix(".partial").write_text(json.dumps([fill(folder), list(_remarks.get())]))
         result.with_suffix(".partial").rename(result)
     finally:
         _remarks.reset(token)

@@ -36,7 +36,7 @@ def format_of(file: Path) -> str | None:
 
 @cached_lookup
 def find_data(path: str | None) -> tuple[str, list[Path]]:
-    """The format, and the files that have it. Notes and packed copies that lie beside the data do not count."""
+    """The format, and the files that have it. Notes and compressed copies that lie beside the data do not count."""
     files = find_files(path)
     if len(files) < 2:
         return (format_of(files[0]) or "text", files) if files else ("hub", [])

@@ -55,7 +55,8 @@ class Grid:
         width, is_unchecked = len(self.header), self.separator == "\t"  # most TSV files mean no quoting by a quote
         named = max(number for number, name in enumerate(self.header, 1) if name != "")
         for line, cells in self.all_rows:
-            if line <= self.header_line or (_is_blank(cells) and not (with_blanks and len(cells) >= named)):
+            is_empty_line = len(cells) < named and not "".join(map(str, cells)).strip()
+            if line <= self.header_line or is_empty_line or (_is_blank(cells) and not with_blanks):
                 continue
             if len(cells) < named or not _is_blank(cells[width:]):
                 raise UserError(f"{self.file}, line {line}: {len(cells)} cells, but the header has {width}")

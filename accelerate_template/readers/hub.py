@@ -41,7 +41,7 @@ def fingerprint(path: str | None, streaming: bool = False) -> str:
     if streaming:
         return str(path)
     rows = open_dataset(path, False)
-    parts = [files_checksum((Path(each["filename"]),), False) for each in rows.cache_files]
+    parts = [files_checksum((Path(file["filename"]),), False) for file in rows.cache_files]
     return digest([parts, str(rows.split), len(rows)])
 
 
@@ -70,6 +70,6 @@ def _from_hub(name: str, subset: str | None, split: str, revision: str | None, s
     folder = cache_root() / "hub" / digest([wanted, revision])
     builder = datasets.load_dataset_builder(name, subset, revision=revision, cache_dir=str(folder))
     if (files := builder.config.data_files) and files.keys() >= set(wanted):
-        builder.config.data_files, builder.info.splits = type(files)({each: files[each] for each in wanted}), None
+        builder.config.data_files, builder.info.splits = type(files)({name: files[name] for name in wanted}), None
     builder.download_and_prepare()
     return builder.as_dataset(split)

@@ -102,7 +102,7 @@ def _labels(source: Source, target: str, known: list[str]) -> list[str | None]:
 def _folder_labels(source: Source, target: str, known: set[str]) -> list[str | None]:
     """A picture has none if it lies beside the folders of the classes, or right in a test/ beside train/cat/."""
     root = Path(source.path).expanduser().absolute()
-    root = next(each for each in [root, *root.parents] if each.is_dir())  # of a glob too
+    root = next(folder for folder in [root, *root.parents] if folder.is_dir())  # of a glob too
     paths = [file.absolute().parent.relative_to(root).parts for file in source.files]
     has_splits = any(len(path) > 1 and split_of(path[0]) for path in set(paths))
     strays = {(), *(path for path in set(paths) if has_splits and len(path) == 1 and split_of(path[0]))}
@@ -122,8 +122,8 @@ def _level(source: Source, paths: list[tuple[str, ...]], target: str, known: set
         return choices[target]
     if known:
         return max(reversed(levels), key=lambda level: sum(name in known for name in level))
-    varied = [each for each in levels if len(set(each)) > 1 and not all(map(split_of, set(each)))]
-    named = [each for each in varied if not any(map(str.isdigit, each))] or varied or levels[-1:]
+    varied = [names for names in levels if len(set(names)) > 1 and not all(map(split_of, set(names)))]
+    named = [names for names in varied if not any(map(str.isdigit, names))] or varied or levels[-1:]
     is_nested = len(set(zip(named[0], named[-1], strict=True))) == len(set(named[-1]))  # cat/tabby, not site/cat
     labels = named[0] if is_nested else named[-1]
     if len(varied) > 1:
@@ -137,7 +137,9 @@ def _as_shown(picture: Image.Image, ground: str | None) -> Image.Image:
     if picture.mode[0] in "IF":  # converting would clip these
         pixels = np.nan_to_num(np.asarray(picture, np.float32)).clip(0)
         whites = {"F": [1, 255, 65535], "I": [255, 65535]}.get(picture.mode, [65535])
-        white = next(each for each in [*whites, pixels.max()] if pixels.max() <= max(each, 2))  # a filter overshoots 1
+        white = next(
+            level for level in [*whites, pixels.max()] if pixels.max() <= max(level, 2)
+        )  # a filter overshoots 1
         return Image.fromarray((pixels * (256 / (white + 1) if white > 1 else 255)).clip(max=255).astype(np.uint8))
     if not picture.has_transparency_data:
         return picture.convert("L" if picture.mode in GREY else "RGB")

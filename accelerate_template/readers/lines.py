@@ -1,4 +1,4 @@
-"""The lines of a text file, packed or not, in any encoding that people save."""
+"""The lines of a text file, compressed or not, in any encoding that people save."""
 
 import bz2
 import gzip
@@ -37,7 +37,8 @@ def read_lines(file: Path) -> Iterator[str]:
             if not (line := text.readline(MAX_LINE + 1)):
                 return
             if len(line) > MAX_LINE:
-                raise UserError(f"{file}, line {number}: longer than the limit of {MAX_LINE:,} characters")
+                advice = ". Save it as JSON Lines, with one record on each line" if line.startswith(("[", "{")) else ""
+                raise UserError(f"{file}, line {number}: longer than the limit of {MAX_LINE:,} characters{advice}")
             if not line.isascii() and UNDECODED.search(line):
                 raise UserError(f"{file}, line {number}: a byte does not fit {encoding}: save the file as UTF-8")
             yield line

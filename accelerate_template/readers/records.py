@@ -48,6 +48,10 @@ class Record(NamedTuple):
         return "" if cell is None else str(cell)
 
 
+class ArrowRecord(Record):
+    """One from Parquet or the Hub. Arrow has given each nested object the keys of all the others, as nulls."""
+
+
 class Source:
     """A text file has the column `text`. The cells of a CSV file are text, whatever they look like."""
 
@@ -96,8 +100,8 @@ class Source:
             elif self.kind == "json":
                 yield from _json_rows(file)
             elif self.kind == "images":
-                for number, each in enumerate(self.files, 1):
-                    yield Record(self.path, "file", number, {"image": str(each), "label": each.parent.name})
+                for number, picture in enumerate(self.files, 1):
+                    yield Record(self.path, "file", number, {"image": str(picture), "label": picture.parent.name})
             elif self.kind == "text" and not self.trims:  # a table may be saved as .txt
                 for number, line in enumerate(read_lines(file), 1):
                     yield Record(str(file), "line", number, {"text": line})
@@ -116,9 +120,9 @@ class Source:
         for columns in part.iter(max(1, 20_000 // len(rows.features or "_" * 20))):
             for name, feature in (rows.features or {}).items():
                 if self.trims and (classes := getattr(feature, "names", None)):  # a ClassLabel, in which -1 is none
-                    columns[name] = [None if each in (None, -1) else classes[each] for each in columns[name]]
+                    columns[name] = [None if label in (None, -1) else classes[label] for label in columns[name]]
             for cells in zip(*columns.values(), strict=True):
-                yield Record(self.path, "row", next(numbers), dict(zip(columns, cells, strict=True)))
+                yield ArrowRecord(self.path, "row", next(numbers), dict(zip(columns, cells, strict=True)))
 
 
 def _json_rows(file: Path) -> Iterator[Record]:
@@ -136,9 +140,9 @@ def _json_rows(file: Path) -> Iterator[Record]:
         if not isinstance(cells, dict):
             raise UserError(f'{file}, {unit} {number}: a record should be an object, as in {{"column": value}}')
         inner = next(filter(None, map(cells.get, WRAPPERS)), None) if is_one_object else None
-        if isinstance(inner, list) and all(type(each) is dict for each in inner):
-            yield from (Record(str(file), "row", n, each) for n, each in enumerate(inner, 1))
-        elif is_one_object and ("columns" in cells or all(isinstance(each, dict) for each in cells.values())):
+        if isinstance(inner, list) and all(type(row) is dict for row in inner):
+            yield from (Record(str(file), "row", n, row) for n, row in enumerate(inner, 1))
+        elif is_one_object and ("columns" in cells or all(isinstance(cell, dict) for cell in cells.values())):
             raise UserError(f"{file} holds a table by columns: save it with to_json(orient='records', lines=True)")
         else:
             yield Record(str(file), unit, number, cells)
@@ -161,8 +165,12 @@ def _parsed(text: str, file: Path, first_line: int) -> Any:
 
 def _depth(value: Any) -> int:
     level, depth = [value], 0
-    while containers := [each for each in level if isinstance(each, list | dict)]:
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    while containers := [item for item in level if isinstance(item, list | dict)]:
+        level = [
+            item
+            for container in containers
+            for item in (container.values() if isinstance(container, dict) else container)
+        ]
         depth += 1
     return depth
 

@@ -73,7 +73,7 @@ def _write(source: Source, folder: Path) -> None:
         for name in dict.fromkeys(itertools.chain(*rows)):
             try:
                 both = [types.get(name, pa.null()), pa.array([row.get(name) for row in rows]).type]
-                schemas = [pa.schema([(name, each)]) for each in both]
+                schemas = [pa.schema([(name, kind)]) for kind in both]
                 types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
             except (pa.ArrowException, OverflowError):  # it has values of several types
                 types[name] = pa.json_()

@@ -33,7 +33,7 @@ class Stream(Endless):
         """Rows are dicts or, given the columns to expect in `records_with`, `Record`s."""
         self.config, self.data, self.to_examples, self.columns = config, config.data, to_examples, records_with
         self.source = Source(self.data.path, records_with, streaming=True)
-        everything = ((index, each) for index in range(self.source.shards) for each in self.source.shard(index))
+        everything = ((index, record) for index in range(self.source.shards) for record in self.source.shard(index))
         first = list(itertools.islice(everything, self.data.shuffle_buffer))
         if not first:
             raise UserError(f"{self.data.path} is empty")

@@ -36,7 +36,9 @@ class Tokenizer:
     def encode(self, text: str) -> np.ndarray:
         if self.hub:
             return np.array(self.hub.encode(text, add_special_tokens=False).ids, np.int32)
-        known, points = (np.frombuffer(each.encode("utf-32-le"), np.uint32) for each in (self.characters[1:], text))
+        known, points = (
+            np.frombuffer(letters.encode("utf-32-le"), np.uint32) for letters in (self.characters[1:], text)
+        )
         places = np.searchsorted(known, points).clip(max=len(known) - 1)
         tokens = np.where(known[places] == points, places + 1, 0).astype(np.int32)
         if not (self.has_met_unknown or tokens.all()):

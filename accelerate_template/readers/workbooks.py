@@ -12,14 +12,14 @@ def read_sheet(file: Path, count_known: Callable[[list[Any]], int], sample_rows:
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     book = CalamineWorkbook.from_path(file)
-    visible = {each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible}
+    visible = {sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible}
 
     def merit(sheet: Any) -> tuple[int, bool, bool]:
         rows = sheet.to_python(nrows=sample_rows)
         has_numbers = any(type(cell) in (int, float) for row in rows for cell in row)
         return max(map(count_known, rows)), sheet.name in visible, has_numbers
 
-    filled = (each for each in map(book.get_sheet_by_name, book.sheet_names) if each.start)
+    filled = (sheet for sheet in map(book.get_sheet_by_name, book.sheet_names) if sheet.start)
     sheet: Any = max(filled, key=merit, default=None)
     if sheet is None:
         return []

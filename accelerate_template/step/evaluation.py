@@ -65,7 +65,8 @@ class Evaluator:
                 sums, rows = self._measure(loaders[-1 if sample else 0], limit) if loaders else ({}, {})
                 own: Scores = {**averages(sums)}
                 if index == 0 and most_batches is None:
-                    self.count = round(sum(count for _, count in loss_terms(sums).values()))
+                    items = sum(count for _, count in loss_terms(sums).values())
+                    self.count = round(items) if sums else max(map(len, rows.values()), default=0)
                 if self._takes_rows():
                     own |= self._call_evaluate(rows)
                 elif index == 0 and overrides(self.task, "evaluate"):
@@ -107,7 +108,10 @@ class Evaluator:
                 metrics = self.task(part.data)
         finally:
             current_forward.set(None)
-        sums = sums_on_host(sums_of(metrics, self.task))
+        only_collects = (
+            isinstance(metrics, dict) and metrics and all(type(item) is Collect for item in metrics.values())
+        )
+        sums = {} if only_collects else sums_on_host(sums_of(metrics, self.task))
         rows = {
             name: _rows_on_cpu(name, item.values, part) for name, item in metrics.items() if isinstance(item, Collect)
         }

@@ -80,9 +80,17 @@ def _refuse_stray_words(cells: Cells, column: Column, advice: str) -> None:
 
 def _look_alikes(values: list[Any], what: str, kind: str) -> list[str]:
     spellings: dict[str, str] = {}
-    pairs = [(spellings.setdefault(re.sub(r"[\s.]+", "", str(each).casefold()), each), each) for each in values]
+    pairs = [(spellings.setdefault(re.sub(r"[\s.]+", "", str(value).casefold()), value), value) for value in values]
     alike = [(first, other) for first, other in pairs if first != other and re.search(r"[^\W\d]", str(other))]
     return [f"{what} {first!r} and {other!r} look alike, and count as two {kind}" for first, other in alike[:3]]
+
+
+def _are_labels_as_written(cells: Cells, column: Column, kind: str) -> bool:
+    """Tells whether reading a target as numbers would lose something, as with the sections 3.1 and 3.10."""
+    written = {text.removesuffix(".0") for text in cells.counts if text.lower() not in numbers.MISSING}
+    if column.is_whole or not (padded := {text for text in written if re.fullmatch(r"\d+\.\d*[1-9]0+", text)}):
+        return False
+    return kind == "classification" or (len(written) <= FEW and any(text.rstrip("0") in written for text in padded))
 
 
 def _fit_target(cells: Cells, found: Numbers, kind: str, notes: list[str]) -> dict[str, Any]:
@@ -92,13 +100,16 @@ def _fit_target(cells: Cells, found: Numbers, kind: str, notes: list[str]) -> di
         _refuse_stray_words(cells, column, "set task.kind=classification")
     if kind == "regression" and not is_numeric:
         raise UserError(f"task.kind is regression, but column {name} does not hold numbers")
+    if is_numeric and kind != "regression" and _are_labels_as_written(cells, column, kind):
+        notes.append(f"column {name} holds classes, which are told apart as they are written")
+        is_numeric = False
     few = max(FEW, column.numbers // 20 if name.lower() in ("label", "class") else 0)
     if is_numeric and (kind == "regression" or (kind == "auto" and (len(cells.values) > few or not column.is_whole))):
         if kind == "auto" and column.is_whole and len(cells.values) <= column.numbers / 2:
             notes.append(f"column {name} is taken as a number. If it holds classes, set task.kind=classification")
         return found.scaling(name)
     classes: list[Any] = sorted(cells.values) if is_numeric else sorted(cells.counts.keys() - {""})
-    classes = [int(each) if is_numeric and each.is_integer() else each for each in classes]
+    classes = [int(label) if is_numeric and label.is_integer() else label for label in classes]
     if len(classes) < 2:
         raise UserError(f"column {name} needs two classes or more in the training rows, but has {classes or 'none'}")
     if len(classes) > MAX_CLASSES:

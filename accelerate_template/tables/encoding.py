@@ -85,7 +85,7 @@ def encode_target(chunk: Chunk, target: dict[str, Any]) -> tuple[np.ndarray, np.
     cells = chunk.text(target["name"])
     if isinstance(target["classes"][0], str):
         return _index_of_text(cells, target["classes"]), np.asarray(pc.equal(cells, ""))
-    classes = [float(each) for each in target["classes"]]
+    classes = [float(label) for label in target["classes"]]
     return _index(pa.array(chunk.numbers(target["name"])[:, 0] + 0.0), classes), numbers.is_missing(cells)
 
 
@@ -134,7 +134,7 @@ def _scaled(chunk: Chunk, columns: list[dict[str, Any]]) -> np.ndarray:
 def _index_of_text(cells: Any, known: list[str]) -> np.ndarray:
     index = _index(cells, known)
     if (index == UNSEEN).any():
-        spellings = _plainly(pa.array([unicodedata.normalize("NFC", each) for each in known])).to_pylist()
+        spellings = _plainly(pa.array([unicodedata.normalize("NFC", value) for value in known])).to_pylist()
         index = np.where(index == UNSEEN, _index(_plainly(cells), spellings), index)
     return index
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 # These mean "missing" only in a column of numbers. Elsewhere text stays text.
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".", "inf", "-inf"]
 MISSING += ["<na>", "n.a.", "\\n", "--", "..", "–", "—"]
+MISSING += ["#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"]  # a spreadsheet's errors
 SPACERS = " '’\u00a0\u202f"  # between thousands, as the other mark may be
 UNIT = r"(?:[A-Z]{0,2}\p{Sc}|%|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|kr\.?|zł|Kč)"
 SPACE = "[ \u00a0\u202f]*"
@@ -28,7 +29,9 @@ def parse(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     """The cells as read with a decimal point, and with a decimal comma. NaN where that gives no number."""
     if matches(cells, UNIT).any():
         cells = pc.replace_substring_regex(cells, rf"^\p{{Sc}}{SPACE}-$|^-{SPACE}\p{{Sc}}$", "0")  # in accounts
-        cells = pc.replace_substring_regex(cells, rf"^\(({UNIT}.*|.*{UNIT})\)$", r"-\1")  # a debt, in accounts
+        cells = pc.replace_substring_regex(
+            cells, rf"^\(({UNIT}.*|.*{UNIT})\)$", r"-\1"
+        )  # a negative amount, in accounts
         cells = pc.replace_substring_regex(cells, rf"^([-+−]?){UNIT}{SPACE}|{SPACE}{UNIT}$", r"\1")
     if matches(cells, r"[-)]$").any():  # without a unit, only a mark tells it from a grade such as 2-
         cells = pc.replace_substring_regex(cells, rf"^(?:\(({WITH_A_MARK})\)|({WITH_A_MARK})-)$", r"-\1\2")

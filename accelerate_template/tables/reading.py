@@ -47,7 +47,7 @@ class Chunk:
         """Rows by columns. `usual_marks` decide where the file does not."""
         marks = zip(self.marks(names), usual_marks or [""] * len(names), strict=True)
         has_comma = [(mark or usual or self.part["likely_mark"]) == "," for mark, usual in marks]
-        point, comma = (self._take(each, names).to_numpy(zero_copy_only=False) for each in ("point", "comma"))
+        point, comma = (self._take(mark, names).to_numpy(zero_copy_only=False) for mark in ("point", "comma"))
         return np.where(has_comma, comma.reshape(-1, len(names)), point.reshape(-1, len(names)))
 
     def for_output(self, names: Sequence[str], with_points: bool) -> list[list[str]]:
@@ -80,12 +80,10 @@ class Chunk:
         with pa.memory_map(str(self.path)) as file:
             return pa.ipc.open_file(file).get_batch(0)[field].take(places)
 
-    # compat: begin
     @property
     def cells(self) -> Any:
+        """For the table task of release 0.1."""
         return pa.table({name: self.text(name) for name in self.names})
-
-    # compat: end
 
 
 @functools.lru_cache(4)
@@ -94,9 +92,7 @@ def _places(names: tuple[str, ...]) -> dict[str, int]:
 
 
 class Table:
-    # compat: begin
-    notes: list[str] = []  # they are printed as they are found
-    # compat: end
+    notes: list[str] = []  # for the table task of release 0.1; today they are printed as they are found
 
     def __init__(
         self, path: str | None, expected: Collection[str], with_totals: bool = True, with_blanks: bool = False
@@ -126,7 +122,7 @@ class Table:
     def _prepare(self, folder: Path) -> list[dict[str, Any]]:
         files, paths = [], (folder / str(index) for index in itertools.count())
         for file, records in itertools.groupby(
-            progress_bar(self.source, f"reading {self.path}"), lambda each: each.file
+            progress_bar(self.source, f"reading {self.path}"), lambda record: record.file
         ):
             marks, sums, chunks, all_names = Marks(), Sums(), [], dict[str, None]()
             may_sum = self.source.kind in ("csv", "workbook") and not self.source.with_totals

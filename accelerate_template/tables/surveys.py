@@ -32,7 +32,7 @@ class Numbers:
         self.lowest, self.highest = np.full((2, len(names)), np.nan)
         self.units: set[tuple[str, str]] = set()
         with np.errstate(all="ignore"):
-            for chunk in filter(lambda each: len(each.rows), chunks):
+            for chunk in filter(lambda chunk: len(chunk.rows), chunks):
                 self._add(chunk, names)
 
     def _add(self, chunk: Chunk, names: list[str]) -> None:

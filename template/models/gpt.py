@@ -62,6 +62,10 @@ def norm(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    """Rotary positions, as one product of complex numbers."""
-    turned = torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * torch.view_as_complex(rotation)
+    """Applies rotary positions. A complex product is one kernel, but the compiler cannot make code for it."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        (first, second), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
+        return torch.stack([first * cos - second * sin, first * sin + second * cos], -1).flatten(-2).type_as(x)
+    turned = torch.view_as_complex(pairs) * torch.view_as_complex(rotation)
     return torch.view_as_real(turned).flatten(-2).type_as(x)

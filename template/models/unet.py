@@ -30,7 +30,7 @@ class UNet(nn.Module):
         self.condition = nn.Sequential(nn.SiLU(), nn.Linear(CONDITION, CONDITION), nn.SiLU())
         self.enter, self.down = nn.Conv2d(4 * channels, width, 3, padding=1), nn.Conv2d(width, 2 * width, 3, 2, 1)
         self.up, self.leave = nn.Conv2d(2 * width, width, 1), nn.Conv2d(width, 4 * channels, 3, padding=1)
-        self.blocks = nn.ModuleList(Block(each) for each in (width, 2 * width, 2 * width, width))
+        self.blocks = nn.ModuleList(Block(size) for size in (width, 2 * width, 2 * width, width))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, image: Tensor, time: Tensor, label: Tensor) -> Tensor:

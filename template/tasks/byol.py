@@ -69,7 +69,7 @@ class ByolTask(Task):
 
     def forward(self, batch: list[Tensor]) -> dict[str, Mean]:
         pixels, dice = batch
-        views = torch.cat([view(pixels, each, self.settings.smallest_crop) for each in dice.unbind(1)])
+        views = torch.cat([view(pixels, draws, self.settings.smallest_crop) for draws in dice.unbind(1)])
         guesses, targets = self.predictor(self.model(views)), self.target(views).roll(len(pixels), 0)
         return {"loss": Mean.of((2 - 2 * F.cosine_similarity(guesses.float(), targets.float())).view(2, -1).mean(0))}
 
@@ -98,7 +98,7 @@ class ByolTask(Task):
         pixels, classes, rows = images.load_split(self.config, split, self.assets)
         rows = np.random.permutation(rows)[:limit]
         batches = (
-            torch.tensor(pixels[each], device=self.device) for each in np.array_split(rows, 1 + len(rows) // 256)
+            torch.tensor(pixels[some], device=self.device) for some in np.array_split(rows, 1 + len(rows) // 256)
         )
         features = torch.cat([self.model[0](batch / 127.5 - 1).float() for batch in batches])
         return features, torch.tensor(classes[rows], device=self.device)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from pydantic import Field
+from torch.utils.checkpoint import checkpoint
 
 from ..muon import Muon
 from ..utils import LerpFloat
@@ -17,6 +18,20 @@ from accelerate_template.readers.records import Source
 from accelerate_template.readers.stream import Rows, Stream
 
 MOST_HELD_OUT = 250_000  # tokens; evaluating a share of a large text would take longer than training
+LOGITS_AT_ONCE = 1 << 26
+
+
+def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Works in fp32, but holds only a chunk of large logits in it. The compiler does as much by itself."""
+
+    def of_chunk(rows: torch.Tensor, own_targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(rows.float(), own_targets, reduction="sum")
+
+    if torch.compiler.is_compiling() or logits.numel() <= LOGITS_AT_ONCE:
+        return of_chunk(logits, targets)
+    size = LOGITS_AT_ONCE // logits.shape[1]
+    chunks = zip(logits.split(size), targets.split(size), strict=True)
+    return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
 class LanguageModelTask(Task):
@@ -79,17 +94,17 @@ class LanguageModelTask(Task):
         return self._windows(tokens[:cut] if split == "train" else tokens[cut:], split)
 
     def _join(self, records: Rows) -> str:
-        return text.join((each.text(self.settings.column) for each in records), self.stream.source.kind == "text")
+        return text.join((record.text(self.settings.column) for record in records), self.stream.source.kind == "text")
 
     def _windows(self, tokens: Any, split: str) -> text.Windows:
         stride = self.settings.stride if split == "train" else None
         return text.Windows(tokens, self.settings.context, stride or self.settings.context)
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        matrices = [each for block in blocks(self) for each in block.parameters() if each.ndim == 2]
+        matrices = [weight for block in blocks(self) for weight in block.parameters() if weight.ndim == 2]
         if not (self.settings.muon_lr and matrices):
             return super().optimizers()
-        others = [each for each in self.parameters() if all(each is not matrix for matrix in matrices)]
+        others = [weight for weight in self.parameters() if all(weight is not matrix for matrix in matrices)]
         muon = Muon(matrices, self.settings.muon_lr, weight_decay=self.settings.muon_weight_decay)
         return [build_optimizer(self.config.optim, others, self.config.train.decay_all), muon]
 
@@ -97,9 +112,13 @@ class LanguageModelTask(Task):
         self.length = self.ramp(2 * done)
 
     def forward(self, batch: list[torch.Tensor]) -> dict[str, Mean]:
-        inputs, targets = (each[:, : self.length] if self.training else each for each in batch)
-        loss = F.cross_entropy(self.model(inputs).flatten(0, 1).float(), targets.flatten(), reduction="sum")
+        inputs, targets = self._shortened(batch) if self.training and self.settings.first_context else batch
+        loss = summed_cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten())
         return {"loss": Mean(loss, (targets != text.PADDING).sum())}
+
+    @torch.compiler.disable  # which would compile anew for each value of `self.length`
+    def _shortened(self, batch: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [windows[:, : self.length].contiguous() for windows in batch]
 
     def evaluate(self) -> dict[str, float | str]:
         return {"sample": self.sample(self.settings.prompt)} if self.settings.sample_length else {}

@@ -112,12 +112,12 @@ class TableTask(Task):
             for what, rows in encoding.unlike_training(chunk, inputs.arrays, self.assets).items():
                 remark(f"{chunk.where(rows)}: from here on, {rows.sum():,} of {len(rows):,} rows {what}")
             batches = [inputs[rows] for rows in torch.arange(len(inputs)).split(self.config.train.batch_size)]
-            predictions = [each for batch in batches for each in self._predictions(batch)]
+            predictions = [value for batch in batches for value in self._predictions(batch)]
             for cells, prediction in zip(chunk.for_output(table.names, not self.classes), predictions, strict=True):
                 yield [*cells, prediction]
 
     def _predictions(self, batch: dict[str, torch.Tensor]) -> list[Any]:
-        output = self._outputs({name: each.to(self.device) for name, each in batch.items()}).cpu()
+        output = self._outputs({name: tensor.to(self.device) for name, tensor in batch.items()}).cpu()
         if self.classes:
             return [self.classes[index] for index in output.argmax(1).tolist()]
         return (output.squeeze(1).double() * self.assets["target"]["scale"] + self.assets["target"]["mean"]).tolist()

@@ -119,7 +119,7 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
     if examples != "all":
         command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", cwd=project).ok()
     if examples == "none":  # with the released script, as after `cruft update`
-        released = (ROOT / "tests/system/release/scripts/train.py").read_text()
+        released = (ROOT / "tests/releases/v0_1/scripts/train.py").read_text()
         (project / "train.py").write_text(released.replace("from template.", "from deep_sea."))
         command("python", "train.py", "train.steps=5", cwd=project).ok()
 

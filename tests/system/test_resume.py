@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -75,7 +74,7 @@ def test_a_damaged_checkpoint_and_a_torn_line_are_survived(damage, run, tmp_path
 
 
 def test_a_run_folder_of_format_1_opens_and_continues(run, tmp_path):
-    shutil.copytree(Path(__file__).parent / "format_1", run)
+    shutil.copytree(ROOT / "tests/releases/v0_1/runs/table", run)
     settings = [f"--config={run / 'config.yaml'}"]
     assert load_task(run, "best").classes == list(range(10))
     found = json.loads(script("eval.py", run).ok().out)
@@ -96,8 +95,8 @@ def test_a_run_that_was_cut_off_between_its_last_two_saves_finishes_whole(run):
 
 def test_a_later_format_is_refused_and_left_alone(run):
     train(run, TOY, "run.time_limit=0.001").ok()
-    (run / "task.json").write_text((run / "task.json").read_text().replace('"format": 2', '"format": 3'))
-    train(run, TOY).refused("has format 3")
+    (run / "task.json").write_text((run / "task.json").read_text().replace('"format": 3', '"format": 4'))
+    train(run, TOY).refused("has format 4")
     assert summary(run)["step"] == 1
 
 

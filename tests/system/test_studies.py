@@ -33,7 +33,7 @@ def test_a_sweep_knows_its_finished_runs_whatever_the_keys(run):
 
 
 def test_a_sweep_knows_a_folder_of_the_release(run):
-    shutil.copytree(ROOT / "tests/system/release/runs/one-finished", folder := run / "optim.lr=0.01")
+    shutil.copytree(ROOT / "tests/releases/v0_1/runs/one-finished", folder := run / "optim.lr=0.01")
     jobs = plan_sweep([str(folder / "config.yaml")], [f"run.dir={run}", "seed=0,1"])
     assert [(job.folder.name, job.is_finished) for job in jobs] == [(folder.name, True), ("seed=1", False)]
 
@@ -100,7 +100,7 @@ def test_the_report_has_evals_scores_and_every_training_metric(run):
 
 
 def test_an_unreadable_subfolder_is_skipped(run, monkeypatch, capsys):
-    shutil.copytree(ROOT / "tests/system/release/runs/one-finished", run / "a")
+    shutil.copytree(ROOT / "tests/releases/v0_1/runs/one-finished", run / "a")
     (run / "private").mkdir()
     listdir = os.listdir
 

@@ -38,7 +38,7 @@ def test_slurm_jobs_meet_on_their_first_node_and_on_ports_of_their_own(monkeypat
     found = []
     for job in ("7", "8"):
         monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": job, "SLURM_JOB_NODELIST": "gpu[03-05,9],other"})
-        found.append(master_address.__wrapped__())
+        found.append(master_address())
     assert found[0][0] == "gpu03" and found[0][1] != found[1][1]
 
 

@@ -47,6 +47,6 @@ def distribute(task: Task, ema: Any, accelerator: Accelerator, config: Config) -
 def _settle_buckets(model: nn.Module, task: Task) -> None:
     """DDP regroups gradients after its first pass, which changes how three or more add up. So that pass is a dummy."""
     forward = task.forward
-    vars(task)["forward"] = lambda _: sum(each.sum() for each in task.parameters() if each.requires_grad)
+    vars(task)["forward"] = lambda _: sum(weight.sum() for weight in task.parameters() if weight.requires_grad)
     model(torch.zeros(1)).backward()
     vars(task)["forward"] = forward

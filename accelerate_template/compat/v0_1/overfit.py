@@ -47,7 +47,7 @@ def overfit(task: Task, batches: Batches) -> None:
             findings.append(f"at step {step + 1}, {(not_finite or ['the gradient'])[0]} is not finite")
             break
         without_gradient -= {
-            name for name, each in task.named_parameters() if each.grad is not None and each.grad.any()
+            name for name, weight in task.named_parameters() if weight.grad is not None and weight.grad.any()
         }
         optimizers.step()
         task.after_step(step / STEPS)
