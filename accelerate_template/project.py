@@ -23,7 +23,7 @@ SECRETS = [  # what the group matches stays
     rf"({SECRET_NAME}\w*[\"']?\s*[=:]\s*[\"'])[^\"'\n]+",
     rf"({TOKEN_NAME}[\"']?\s*[=:]\s*[\"'])(?:[\w+/=.-]{{16,}}|(?=[\w+/=.-]*\d)[\w+/=.-]{{8,}})(?=[\"'])",
     r"(://[^/\s:@]*:)[^/\s@]+(?=@)",
-    r"()\b(?:hf_|ghp_|github_pat_|wandb_v1_|sk-|AKIA)(?=[\w-]*\d|(?-i:[\w-]*[A-Z]))[\w-]{16,}",
+    r"()\b(?-i:hf_|ghp_|github_pat_|wandb_v1_|sk-|AKIA)(?=[\w-]*\d|(?-i:[\w-]*[A-Z]))[\w-]{16,}",
 ]
 UNQUOTED_SECRET = rf"((?:{SECRET_NAME}\w*|{TOKEN_NAME})(?:=|: ))[\w+/=.-]+(?=\s|$)"  # in Python, that would be a name
 

@@ -1,7 +1,7 @@
 import template  # noqa: F401  (which tells the library where the project is)
 
 # generator: begin
-from . import property_settings  # noqa: F401
+from . import quick_settings  # noqa: F401
 
 # generator: end
 from accelerate_template.testing.launching import in_the_project, pytest_configure, run  # noqa: F401

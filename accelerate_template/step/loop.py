@@ -155,7 +155,8 @@ class Loop:
         self.count_step()
         evaluator, best, step = self.setup.evaluator, self.setup.best, self.progress.step
         started, best_before = time.perf_counter(), best.state_dict()
-        buffers = {} if self._has_scored else copy.deepcopy(evaluator.buffers.current())
+        watched = {} if self._has_scored else evaluator.buffers.current()
+        buffers = {name: buffer.clone() for name, buffer in watched.items()}
         self._has_scored, self._may_try_evaluate, self.is_scoring = True, False, True
         try:
             self.scores = self._score(sample=True)

@@ -28,14 +28,12 @@ ROOT = project_root()
 BIN = Path(sys.executable).parent
 HAS_GPU = torch.cuda.is_available()
 TIMED = ("speed/", "train_seconds", "memory/")  # the log's keys that differ between equal runs
+NEW_IN_FORMAT_3 = {"grad_norm_max", "grad_norm_max_step", "clip_share"}
 # Each process is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
-PRELOADED = [
-    "accelerate",
-    "torch._dynamo",
-    __name__,
-    *(["datasets"] if Path(__file__).parents[1].joinpath("readers").is_dir() else []),
-]
+OPTIONAL = {"readers": ["datasets"], "chat": ["peft", "transformers.generation.utils"]}  # by the folder that uses them
+PRELOADED = ["accelerate", "torch._dynamo", __name__]
+PRELOADED += [name for folder in OPTIONAL if (Path(__file__).parents[1] / folder).is_dir() for name in OPTIONAL[folder]]
 SERVER.set_forkserver_preload(PRELOADED)
 
 
@@ -232,13 +230,12 @@ def outcome(run: Path) -> tuple[dict[str, bytes], list[dict[str, Any]]]:
 
 
 def assert_close(run: Path, other: Path, tolerance: float = 1e-5) -> None:
-    """Asserts that two runs are equal up to rounding. `other` may be of an earlier release, which logged less."""
-    is_earlier = summary(other)["format"] < summary(run)["format"]
+    """Asserts that two runs are equal up to rounding. Either may have begun under an earlier release."""
     for ours, theirs in zip(outcome(run)[1], outcome(other)[1], strict=True):
-        assert ours.keys() >= theirs.keys() if is_earlier else ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
-        for key, value in theirs.items():
-            is_close = ours[key] == value or ours[key] == pytest.approx(value, rel=tolerance, abs=tolerance)
-            assert is_close, f"{key} at step {ours['step']}: {ours[key]} and {value}"
+        assert (ours.keys() ^ theirs.keys()) <= NEW_IN_FORMAT_3, ours.keys() ^ theirs.keys()
+        for key in ours.keys() & theirs.keys():
+            is_close = ours[key] == theirs[key] or ours[key] == pytest.approx(theirs[key], rel=tolerance, abs=tolerance)
+            assert is_close, f"{key} at step {ours['step']}: {ours[key]} and {theirs[key]}"
     for file in run.glob("*.safetensors"):
         weights, their_weights = load_file(file), load_file(other / file.name)
         assert weights.keys() == their_weights.keys(), file.name

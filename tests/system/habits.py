@@ -79,7 +79,7 @@ class Base(Task):
         return range(ROWS)
 
     def optimizers(self):
-        self.optimizer = torch.optim.AdamW(self.parameters(), 0.05, weight_decay=0.1)
+        self.optimizer = torch.optim.AdamW(self.parameters(), self.config.optim["lr"], weight_decay=0.1)
         return [self.optimizer]
 
     def errors(self, batch):
@@ -117,7 +117,7 @@ class LaterGroup(Base):
     """The group is added once, at a step that a resumed run does not see again."""
 
     def optimizers(self):
-        self.optimizer = torch.optim.Adam(self.model[-1].parameters(), 0.05)
+        self.optimizer = torch.optim.Adam(self.model[-1].parameters(), self.config.optim["lr"])
         return [self.optimizer]
 
     def before_step(self, done):
@@ -197,7 +197,7 @@ class Sparse(Base):
         return nn.EmbeddingBag(40, 1, mode="sum", sparse=True)
 
     def optimizers(self):
-        return [torch.optim.SparseAdam(self.parameters(), 0.05)]
+        return [torch.optim.SparseAdam(self.parameters(), self.config.optim["lr"])]
 
     def errors(self, batch):
         return super().errors(batch | {"x": (batch["x"] * 5 + 20).long()}) * (batch["x"][:, 0] > 0)

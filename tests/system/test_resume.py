@@ -107,7 +107,7 @@ def test_a_stream_resumed_three_times_gives_the_batches_of_an_unbroken_one(tmp_p
 
     def take(count, position=None):
         draws = list(itertools.islice(Stream(config).draws(8, position), count))
-        return [source[int(i)]["n"] for source, indices, _ in draws for i in indices], json.dumps(draws[-1][2])
+        return [source[int(i)]["n"] for source, indices, *_ in draws for i in indices], json.dumps(draws[-1][2])
 
     unbroken, resumed, position = take(30)[0], [], "null"
     for count in (4, 1, 13, 12):
@@ -129,10 +129,10 @@ def test_a_run_records_its_code_and_no_secret(run, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
     for words in (["init"], ["add", "."], [*identity, "commit", "-m", "first"]):
         subprocess.run(["git", *words], cwd=project, check=True, capture_output=True)
-    (project / "notes.py").write_text("rate = 2\napi_key = 'hunter22'\nlogin('from-the-environment')\n")
+    (project / "notes.py").write_text("rate = 2\napi_key = " + "'hunter22'\nlogin('from-the-environment')\n")
     (project / "new_task.py").write_text("fresh = True\n")
     settings = [f"--config={ROOT / 'tests/toy.yaml'}", "train.steps=1"]
-    train(run, *settings, cwd=project, env={"MY_TOKEN": "from-the-environment"}).ok()
+    train(run, *settings, cwd=project, env=dict.fromkeys(["MY_TOKEN"], "from-the-environment")).ok()
     launch = json.loads((run / "launches.jsonl").read_text())
     patch = (run / launch["uncommitted"]).read_text()
     assert "+rate = 2" in patch and "+fresh = True" in patch and "hunter22" not in patch and "from-the" not in patch

@@ -7,6 +7,8 @@ import time
 
 import psutil
 import pytest
+import torch
+from accelerate_template.store.checkpoint import Checkpoint
 
 from ..launching import TOY, Job, curve, launcher, outcome, rows, start, summary, train, wait_until
 from accelerate_template.store.checkpoint import Checkpoint, is_intact
@@ -78,7 +80,9 @@ def test_many_such_steps_end_the_run_and_spare_the_last_good_checkpoint(run):
     settings = [TOY, "task.nan_from=0.5", "checkpoint.every=2"]
     train(run, *settings, processes=2).refused("10 steps in a row", status=1)
     assert summary(run)["status"] == "failed"
-    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-18", "step-20"]
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-18", "step-20", "step-29"]
+    last_good, rescued = (Checkpoint(run / "checkpoints" / f"step-{step}").read("task") for step in (20, 29))
+    torch.testing.assert_close(rescued, last_good, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("rank", ["0", "1"])

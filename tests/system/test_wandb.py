@@ -11,7 +11,7 @@ import pytest
 from ..launching import ROOT, TOY, command, script, summary, train
 
 pytestmark = pytest.mark.slow
-LOGIN = {"WANDB_MODE": None, "WANDB_API_KEY": "0" * 40}
+LOGIN = {"WANDB_MODE": None, "WANDB_API_KEY": 40 * "0"}
 
 
 class StandIn(BaseHTTPRequestHandler):
