@@ -1,5 +1,6 @@
 # FSDP2: weights, gradients, optimizer state and the EMA are sharded over the processes, on GPUs or on the CPU.
 # Each key that `accelerate config` writes is obeyed or refused by name: see docs/large-models.md.
+# On several machines it needs more flags: see docs/cluster.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 fsdp_config:

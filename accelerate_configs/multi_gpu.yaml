@@ -1,4 +1,5 @@
 # One process for each GPU of this machine, with DDP over NCCL. Without a GPU it runs on the CPU and says so.
+# On several machines it needs more flags: see docs/cluster.md.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_processes: auto # every GPU, or every core if there is none; --num_processes overrides it

@@ -1,7 +1,7 @@
 # DDP over several machines. Run this on each, with its own --machine_rank, in a folder that all of them share:
 #   accelerate launch --config_file accelerate_configs/multi_node.yaml \
 #     --main_process_ip FIRST_MACHINE --machine_rank 0 train.py run.dir=runs/big
-# Under SLURM, use slurm/train.sbatch instead.
+# For FSDP, add distributed.fsdp=true. Under SLURM, use slurm/train.sbatch instead.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 2

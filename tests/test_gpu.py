@@ -1,10 +1,14 @@
 import pytest
 import torch
 
-from .launching import TOY, assert_close, command, curve, launcher, outcome, summary, train
+from tests.launching import TOY, assert_close, command, curve, launcher, outcome, summary, train
 
 pytestmark = pytest.mark.gpu
+
+
 ON_GPU = {"env": {"ACCELERATE_USE_CPU": "false"}}
+
+
 FP32 = ["train.precision=fp32", "train.tf32=false"]
 
 

@@ -55,7 +55,7 @@ class Toy(Task):
         flaw: str = ""
         notes: str = ""  # a folder for what each rank sees
 
-    done, calls = 0, 0
+    done, calls, late_calls = 0, 0, 0
 
     def prepare(self):
         time.sleep(self.settings.prepare_seconds * (get_rank() == 0))
@@ -85,6 +85,9 @@ class Toy(Task):
     def forward(self, batch):
         flaw, x = self.settings.flaw, batch["x"]
         x = x + (np.random.default_rng().random() if flaw == "unseeded" else self.calls if flaw == "forgetful" else 0)
+        if flaw == "late" and self.training:  # as an environment that is only made after a while
+            self.late_calls += self.run_info.step >= 9
+            x = x + self.late_calls / 100
         errors = (self.model(x).float() - batch["y"]).square()
         total, count = (errors * batch["mask"]).sum(), batch["mask"].sum()
         if self.training and self.settings.nan_from <= self.done < self.settings.nan_to and get_rank() == 0:

@@ -25,7 +25,7 @@ from .launching import Result, curve, outcome, rows, script, start, summary, tra
 
 QUIET = ["log.every=1", "wandb.mode=disabled"]
 ON_CPU = [*QUIET, "train.precision=fp32", "train.compile=false"]
-FEWEST_STEPS, MOST_STEPS, SECONDS_A_RUN = 5, 300, 4.0
+FEWEST_STEPS, MOST_STEPS, SECONDS_A_RUN, SECONDS_TO_LEARN = 5, 300, 4.0, 15.0
 OUT_OF_REACH = r"error: .*(no such file|cannot read the (model|tokenizer)|No module named '[^.]*').*"
 IF_MEANT = "If this is meant, set `depends_on_layout = True` in the task."
 
@@ -129,7 +129,7 @@ def _first_difference(run: Path, other: Path) -> str:
     return "" if weights == their_weights else "in the final weights"
 
 
-def check_devices(folder: Path, settings: Sequence[str], seconds: float = 15) -> Iterator[tuple[str, bool, str]]:
+def check_devices(folder: Path, settings: Sequence[str]) -> Iterator[tuple[str, bool, str]]:
     """Gives each check's name, whether it passed, and what it found. Without a GPU, it uses two CPU processes."""
     cards = torch.cuda.device_count()
     on_device = {"env": {"ACCELERATE_USE_CPU": "false" if cards else "true"}}
@@ -139,7 +139,7 @@ def check_devices(folder: Path, settings: Sequence[str], seconds: float = 15) ->
         start(folder / name, *settings, *more, **(on_device | options)).wait(1800).ok()
         return folder / name
 
-    steps = max(20, _steps_in(seconds, run("probe", f"train.steps={FEWEST_STEPS}"), 1000))
+    steps = max(20, _steps_in(SECONDS_TO_LEARN, run("probe", f"train.steps={FEWEST_STEPS}"), 1000))
     launch, learnt = read_launches(folder / "probe")[0], run("learning", f"train.steps={steps}")
     device = f"{max(1, cards)} x {launch['device_name']} ({launch['device']})"
     yield "device", True, f"{device}, {launch['precision']}, torch {torch.__version__}"
