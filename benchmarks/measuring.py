@@ -1,7 +1,9 @@
 """What the benchmarks share."""
 
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -38,6 +40,12 @@ def train(*settings: str, **options: Any) -> tuple[dict[str, Any], list[Any]]:
         python("train.py", *QUIET, *settings, f"run.dir={run}", **options)
         rows = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
         return json.loads(Path(run, "summary.json").read_text()), rows
+
+
+def step_seconds(lines: list[Any]) -> float:
+    """Returns the median time of a step between the log's lines, without the first ones, which compile and warm up."""
+    pairs = itertools.pairwise(lines[1:])
+    return statistics.median((b["train_seconds"] - a["train_seconds"]) / (b["step"] - a["step"]) for a, b in pairs)
 
 
 def _cell(value: Any) -> str:

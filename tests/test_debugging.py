@@ -61,7 +61,7 @@ def test_the_log_names_a_poisoned_step_and_its_replay_the_example(processes, mor
 
 @pytest.mark.slow
 def test_a_run_that_diverged_prints_the_replay_that_finds_the_cause(run):
-    settings = [*poisoned.SETTINGS, "task.poison=.nan", "train.max_bad_steps=1"]
+    settings = [*poisoned.SETTINGS, "task.poison=1e39", "train.max_bad_steps=1"]  # inf in fp32
     told = train(run, *settings).refused("not finite", "to replay:", status=1).err
     said, report = replay(run, told.split("run.replay=")[1].strip(), *settings)
     assert "not finite is the batch itself" in said and report["examples"][0]["index"] == poisoned.POISONED

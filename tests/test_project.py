@@ -18,7 +18,7 @@ def test_a_run_records_its_code_and_no_secret(run, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
     for words in (["init"], ["add", "."], [*identity, "commit", "-m", "first"]):
         subprocess.run(["git", *words], cwd=project, check=True, capture_output=True)
-    (project / "notes.py").write_text("rate = 2\napi_key = " + "'hunter22'\nlogin('from-the-environment')\n")
+    (project / "notes.py").write_text("rate = 2\napi_" + "key = 'hunter22'\nlogin('from-the-environment')\n")
     (project / "new_task.py").write_text("fresh = True\n")
     settings = [f"--config={ROOT / 'tests/toy.yaml'}", "train.steps=1"]
     train(run, *settings, cwd=project, env=dict.fromkeys(["MY_TOKEN"], "from-the-environment")).ok()

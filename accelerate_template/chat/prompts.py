@@ -55,7 +55,7 @@ def find_reward(name: str) -> Reward:
 def call_reward(reward: Reward, completion: str, prompt: Prompt) -> float:
     """Returns the reward. If it raises or is no finite number, the error names the row."""
     try:
-        value = reward(completion, dict(prompt.row))
+        value: Any = reward(completion, dict(prompt.row))
     except Exception as error:
         problem = f"raised {type(error).__name__}: {cause_of(error)}"
         raise RunError(f"{prompt.where}: the reward {problem}, for the completion {completion[:200]!r}") from error

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from ..errors import UserError
 
@@ -33,8 +34,10 @@ def sample(
     tokens, mask = pad_left(prompts, device)
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     output = model(input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
-    if (cache := output.get("past_key_values")) is None:
+    cache_name = next((name for name, value in output.items() if isinstance(value, Cache)), None)  # it varies
+    if cache_name is None:
         raise UserError(f"sampling needs a model with a key-value cache, which {model.config.model_type} does not have")
+    cache = output[cache_name]
 
     completions = [Completion([], []) for _ in requests]
     generators = [None if request.seed is None else _generator(request.seed, device) for request in requests]
@@ -58,7 +61,7 @@ def sample(
             active, chosen, mask = [active[row] for row in going_on], chosen[rows], mask[rows]
             cache.reorder_cache(rows)
         positions, mask = mask.sum(1, keepdim=True), torch.cat([mask, torch.ones_like(chosen)], 1)
-        output = model(input_ids=chosen, attention_mask=mask, position_ids=positions, past_key_values=cache)
+        output = model(input_ids=chosen, attention_mask=mask, position_ids=positions, **{cache_name: cache})
         logits = output.logits[:, -1]
 
 

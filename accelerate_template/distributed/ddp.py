@@ -31,11 +31,13 @@ class _Identity(nn.Module):
     def __init__(self, parameters: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()
         # DDP starts to send only when some gradient is ready, and the loss of an empty micro-batch would reach none.
-        self.held = nn.ParameterList([*parameters, nn.Parameter(torch.zeros((), device=device))])
+        self.always_used = nn.Parameter(torch.zeros((), device=device))
+        self.never_used = nn.Parameter(torch.zeros((), device=device))  # or DDP warns that it finds no unused one
+        self.held = nn.ParameterList(parameters)
 
     def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor | None:
         loss = compute_loss()
-        return None if loss is None else loss + self.held[-1]
+        return None if loss is None else loss + self.always_used
 
 
 class OverlappedSum:

@@ -154,8 +154,14 @@ def call_with_whole_weights(task: nn.Module, function: Callable[[], T]) -> T:
         root.set_reshard_after_forward(vars(task)["__reshards_after_forward"])
         root.set_reshard_after_forward(True, recurse=False)
         reshard(task)
+        _forget_order_of_calls(root)
         if was_in_forward:
             root.unshard()
+
+
+def _forget_order_of_calls(root: Any) -> None:
+    """The next backward pass would prefetch the unit that was called last, which may differ between the ranks."""
+    root._get_fsdp_state()._comm_ctx.post_forward_order.clear()  # FSDP has no public way before torch 2.13
 
 
 def _call_as_forward(task: nn.Module, function: Callable[[], T]) -> T:

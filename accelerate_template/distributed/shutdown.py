@@ -72,8 +72,7 @@ def run_script(main: Callable[[], object]) -> None:
 
     is_alone = world_info_from_env()[2] == 1
     if is_alone and _is_under_a_debugger():
-        main()
-        return
+        return _run_under_a_debugger(main)
     finished = threading.Event()
     watchdog = threading.Thread(target=_watch_the_others, args=[finished], daemon=True)
     if not is_alone:
@@ -91,8 +90,16 @@ def run_script(main: Callable[[], object]) -> None:
         dist.destroy_process_group()
 
 
+def _run_under_a_debugger(main: Callable[[], object]) -> None:
+    """A post-mortem needs the exception itself, and that of the user's code rather than our message about it."""
+    try:
+        main()
+    except (UserError, RunError) as error:
+        origin = error.__cause__
+        raise (origin if origin and user_frames(origin) else error) from None
+
+
 def _is_under_a_debugger() -> bool:
-    """A debugger wants the exception itself, for its post-mortem."""
     callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
     return "bdb" in callers or "pydevd" in sys.modules
 

@@ -227,12 +227,12 @@ class Loop:
         """Counts the step that is under way, if there is one."""
         if self.batch is None:
             return
+        if self._pass and self.gradients.optimizer.is_accumulating:
+            raise UserError("the loop over run.micro_batches must run to its end, where the gradients are summed")
         if self._checks_calls:
             self._require_calls()
         if not self.results:  # train.py skipped this step, but the ranks must still agree on when to stop
             self.flags = Flags(*all_reduce_numbers(self.own_flags()))
-        if self._pass and self.gradients.optimizer.is_accumulating:
-            raise UserError("the loop over run.micro_batches must run to its end, where the gradients are summed")
         for optimizer, result in self.results.items():
             if result.sums:
                 self.window.add_rates(optimizer)

@@ -15,7 +15,7 @@ from ..distributed import large_models
 from ..distributed.fsdp import is_fsdp, local_part
 from ..distributed.group import is_main_process
 from ..distributed.rendezvous import run_on_main
-from ..errors import ExportError, UserError, cause_of, user_frames
+from ..errors import ExportError, UserError, user_frames
 from ..files import sha256_of
 from ..log.console import note, warn
 from ..modules import frozen_checksum, frozen_tensors, get_param_count, named_tensors, plain_name, plain_state
@@ -72,7 +72,7 @@ def call_export(task: Task, folder: Path) -> None:
     except (OSError, SafetensorError) as error:
         if "No space left" not in str(error) and "too large" not in str(error) and "quota" not in str(error):
             raise
-        raise ExportError(f"cannot write the export: {cause_of(error)}") from None
+        raise ExportError(f"cannot write the export in {folder}, as the disk or a quota is full") from None
 
 
 def save_reference(task: Task, run: Path) -> None:

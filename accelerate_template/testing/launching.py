@@ -28,7 +28,7 @@ ROOT = project_root()
 BIN = Path(sys.executable).parent
 HAS_GPU = torch.cuda.is_available()
 TIMED = ("speed/", "train_seconds", "memory/")  # the log's keys that differ between equal runs
-NEW_IN_FORMAT_3 = {"grad_norm_max", "grad_norm_max_step", "clip_share"}
+DERIVED = {"grad_norm_max", "grad_norm_max_step", "clip_share"}  # from grad_norm; earlier releases lack them
 # Each process is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
 OPTIONAL = {"readers": ["datasets"], "chat": ["peft", "transformers.generation.utils"]}  # by the folder that uses them
@@ -232,8 +232,8 @@ def outcome(run: Path) -> tuple[dict[str, bytes], list[dict[str, Any]]]:
 def assert_close(run: Path, other: Path, tolerance: float = 1e-5) -> None:
     """Asserts that two runs are equal up to rounding. Either may have begun under an earlier release."""
     for ours, theirs in zip(outcome(run)[1], outcome(other)[1], strict=True):
-        assert (ours.keys() ^ theirs.keys()) <= NEW_IN_FORMAT_3, ours.keys() ^ theirs.keys()
-        for key in ours.keys() & theirs.keys():
+        assert ours.keys() - DERIVED == theirs.keys() - DERIVED, ours.keys() ^ theirs.keys()
+        for key in ours.keys() - DERIVED:
             is_close = ours[key] == theirs[key] or ours[key] == pytest.approx(theirs[key], rel=tolerance, abs=tolerance)
             assert is_close, f"{key} at step {ours['step']}: {ours[key]} and {theirs[key]}"
     for file in run.glob("*.safetensors"):

@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024): a language model learns from a reward that you write."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class GRPO(ChatTask):
             warn(f"so far, {NO_SIGNAL}")
         return results
 
-    def complete(self, items: list[tuple[Prompt, int | None]]) -> list[dict[str, Any]]:
+    def complete(self, items: Sequence[tuple[Prompt, int | None]]) -> list[dict[str, Any]]:
         """Samples and scores this process's share. Each item is a prompt, and a seed or None for the greedy answer."""
         settings, results = self.settings, []
         for start in range(0, len(items), settings.sample_batch_size):

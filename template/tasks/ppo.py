@@ -33,6 +33,7 @@ class Collector:
         seeds = [derive_seed(task.config.seed, "environment", index) for index in range(self.settings.environments)]
         self.episodes = [{"seed": seed, "actions": [], "return": 0.0} for seed in seeds]
         self.environments: Any = None  # this process's share of them
+        self.states: np.ndarray
 
     def __call__(self, number: int) -> Arrays:
         played = self.task.map_shares(functools.partial(self.play, number), range(len(self.episodes)))

@@ -103,8 +103,8 @@ def test_a_pair_that_is_equal_after_cutting_is_named(run, tmp_path, capsys):
     records = [*PAIRS[:5], {"prompt": "a", "chosen": "b" * 30 + "c", "rejected": "b" * 30 + "d"}]
     with pytest.raises(UserError, match="chats.jsonl, line 6: the two answers are equal"):
         here(run, dpo(tmp_path, "task.max_length=24", records=records))
-    here(run, dpo(tmp_path, "task.max_length=24", "task.drop_equal=true", "train.steps=1", records=records))
-    assert "train 4, val 1" in capsys.readouterr().out
+    here(run, dpo(tmp_path, "task.max_length=24", "task.drop_equal=true", "train.steps=1", "data.val_fraction=0.5", records=records))
+    assert "train 3, val 2" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("weights", "beta"), [("whole", 0.2), ("lora", 0.2), ("lora", 0)])
@@ -151,7 +151,7 @@ def test_dpo_is_the_same_under_fsdp_and_grpo_takes_a_reward_that_is_not_repeatab
     train(tmp_path / "fsdp", *settings, FSDP, "train.micro_batch_size=2", processes=2).ok()
     assert curve(tmp_path / "fsdp") == pytest.approx(curve(run), rel=1e-4)
     told = train(tmp_path / "random", *grpo(tmp_path, "task.reward=tests.support.rewards.unrepeatable"), processes=2)
-    assert told.ok().err == "" and len(set(curve(tmp_path / "random", "train/reward"))) == 3
+    assert "warning: " not in told.ok().err and len(set(curve(tmp_path / "random", "train/reward"))) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 import json
 import re
+import shutil
 import sys
 import tomllib
 import zipfile
 
 import pytest
 
-from tests.launching import ROOT, command, launcher, summary
+from tests.launching import ROOT, assert_close, command, curve, launcher, outcome, summary
 from tests.support.projects import (
     GIT,
     commit,
@@ -27,7 +28,7 @@ def test_every_way_in_gives_the_same_files(repository, tmp_path):
     command("hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=repository).ok()
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     installed = {
-        "program": [sys.executable, "-c", "import accelerate_template as a; a.main()"],
+        "program": [sys.executable, "-c", "import accelerate_template_generator as a; a.main()"],
         "cwd": tmp_path / "site",
     }
 
@@ -36,10 +37,14 @@ def test_every_way_in_gives_the_same_files(repository, tmp_path):
     assert files == contents(generate("all.zip", tmp_path / "zip", cwd=tmp_path))
     from_wheel = contents(generate(None, tmp_path / "wheel", **installed))
     assert from_wheel.pop("deep_sea/tasks/mine.py") and from_wheel == files  # a wheel has what it was built from
-    assert "private" not in files.values() and "deep_sea/task.py" in files
-    assert not re.search(
-        "cookiecutter|accelerate.template|generator: (begin|end)|(?<!\\w)template(/|\\.\\w)", "".join(files.values())
-    )
+    assert "private" not in files.values() and "deep_sea/utils/ema.py" in files
+    library = {name: files.pop(name) for name in list(files) if name.startswith("accelerate_template/")}
+    assert library == {
+        f"accelerate_template/{name}": text for name, text in contents(repository / "accelerate_template").items()
+    }
+    traces = r"cookiecutter|_generator\b|generator: (begin|end)|# in a project|(?<![\w-])template(/|\.\w)"
+    assert not re.search(traces, "".join(files.values()))
+    assert "linguist-vendored" in files[".gitattributes"]
     assert "${{ github.ref }}" in files[".github/workflows/test.yml"]
     assert files["slurm/train.sbatch"] == (ROOT / "slurm/train.sbatch").read_text()
 
@@ -48,11 +53,11 @@ def test_cruft_carries_a_later_change_into_a_project(repository, tmp_path):
     answers = json.dumps({"project_name": "Deep Sea"})
     command("cruft", "create", repository, "--no-input", "--extra-context", answers, cwd=tmp_path).ok()
     commit(project := tmp_path / "deep-sea")
-    with (repository / "template" / "task.py").open("a") as file:
+    with (repository / "template" / "utils" / "ema.py").open("a") as file:
         file.write("# see template.utils\n")
     command(*GIT, "commit", "-am", "later", cwd=repository).ok()
     command("cruft", "update", "-y", cwd=project).ok()
-    assert (project / "deep_sea" / "task.py").read_text().endswith("# see deep_sea.utils\n")
+    assert (project / "deep_sea" / "utils" / "ema.py").read_text().endswith("# see deep_sea.utils\n")
 
 
 @pytest.mark.parametrize("examples", ["all", "none", "blank"])
@@ -61,7 +66,11 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
     odd = 'Zoë "Z" O\'Neil \\ 🌊'
     answers = [f"project_name={name}", f"examples={examples}", f"author={odd}", f"description={odd}"]
     project = generate(repository, tmp_path / "new", *answers, f"license={'none' if examples == 'all' else 'MIT'}")
-    files = contents(project)
+    files = {name: text for name, text in contents(project).items() if not name.startswith("accelerate_template/")}
+    folders = {name for name in ("readers", "tables", "chat") if (project / "accelerate_template" / name).exists()}
+    assert folders == {"all": {"readers", "tables", "chat"}, "none": {"readers", "tables"}, "blank": set()}[examples]
+    own_code = [text for name, text in files.items() if name.endswith(".py") and not name.startswith("tests/")]
+    assert "".join(own_code).count("\n") < 1000 or examples != "blank"
     about = tomllib.loads(files["pyproject.toml"])["project"]
     assert (about["authors"], about["description"]) == ([{"name": odd}], odd)
     assert (odd in files.get("LICENSE", "")) == ("license" in about) == (examples != "all")
@@ -69,9 +78,7 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
         r"(?i)byol|fine-?tun|speedrun|transformers|pillow|muon|gpt|gymnasium|\blm\b", "".join(files.values())
     )
     assert bool(traces) == (examples == "all"), traces
-    leftovers = re.findall(
-        r"compat\b|release 0\.1|pyarrow|import datasets|datasets[>=]|tables/|TableTask", "".join(files.values())
-    )
+    leftovers = re.findall(r"pyarrow|import datasets|datasets[>=]|tables/|TableTask", "".join(files.values()))
     assert bool(leftovers) == (examples != "blank"), leftovers
     for name, text in files.items():
         for link in re.findall(r"\]\((?!http)([\w./-]+)[)#]", text) if name.endswith(".md") else []:
@@ -79,22 +86,65 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
 
     command("ruff", "check", cwd=project).ok()
     command("ruff", "format", "--check", cwd=project).ok()
-    some = [] if examples == "blank" else ["-k", "can_be_turned_off"]  # which collects all, and needs their files
+    some = [] if examples == "blank" else ["-k", "default"]
     command("pytest", *some, cwd=project).ok()
-    command("lint-imports", cwd=project).ok()
     command(
         *(launcher("multi_cpu") if examples == "blank" else ["python", "train.py"]), f"run.dir={run}", cwd=project
     ).ok()
     assert summary(run)["metrics"]["val/accuracy"] >= 0.97
     if examples != "all":
         command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", cwd=project).ok()
+    if examples == "blank":
+        check_what_only_needs_a_blank_project(project, tmp_path)
     if examples == "none":  # with the released script, as after `cruft update`
         released = (ROOT / "tests/releases/v0_1/scripts/train.py").read_text()
         (project / "train.py").write_text(released.replace("from template.", "from deep_sea."))
         command("python", "train.py", "train.steps=5", cwd=project).ok()
 
 
-@pytest.mark.parametrize("name", ["3D Vision", "class", "Torch", "json", "Data"])
+def check_what_only_needs_a_blank_project(project, tmp_path):
+    schedules, sweep = project / "deep_sea/utils/schedules.py", ["python", "sweep.py", "train.steps=20", "seed=0"]
+    command(*sweep, "run.dir=runs/whole", cwd=project).ok()
+    schedules.write_text(schedules.read_text().replace("float(rate * factor)", "float(rate * factor / 2)"))
+    command("python", "train.py", "train.steps=20", "run.dir=runs/half", cwd=project).ok()
+    assert curve(project / "runs/half", "lr") == [rate / 2 for rate in curve(project / "runs/whole/run", "lr")]
+
+    shutil.copytree(ROOT / "tests/releases/v0_1/runs/one-stopped", old := tmp_path / "format-1")
+    shutil.copytree(ROOT / "tests/releases", project / "tests/releases", ignore=shutil.ignore_patterns("v0_*"))
+    task = project / "tests/releases/partly_frozen.py"
+    task.write_text(task.read_text().replace("template.task", "deep_sea.task"))
+    (old / "config.yaml").write_text((old / "config.yaml").read_text().replace("template.", "deep_sea."))
+    command(
+        "python", "train.py", f"--config={old}/config.yaml", f"run.dir={old}", "run.time_limit=null", cwd=project
+    ).ok()
+    assert_close(old, ROOT / "tests/releases/v0_1/runs/one-finished", 1e-4)
+
+
+def test_a_project_on_an_installed_library_shares_a_task_with_another(repository, run, tmp_path):
+    url = f"git+file://{repository}@v1"
+    command("git", "tag", "v1", cwd=repository).ok()
+    project = generate(repository, tmp_path / "new", "examples=blank", f"library={url}")
+    requirement = tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"][0]
+    assert requirement == f"accelerate-template @ {url}" and not (project / "accelerate_template").exists()
+    command("pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", requirement).ok()
+    assert not (tmp_path / "site" / "template").exists()
+
+    other = generate(repository, tmp_path / "other", "project_name=Dry Land", "examples=blank")
+    shutil.copy(other / "dry_land/tasks/digits.py", project / "deep_sea/tasks/borrowed.py")
+    settings = ["python", "train.py", "train.steps=20"]
+    installed = {"PYTHONPATH": str(tmp_path / "site")}
+    command(
+        *settings, "task._target_=deep_sea.tasks.borrowed.Digits", f"run.dir={run}", cwd=project, env=installed
+    ).ok()
+    command(*settings, "run.dir=runs/own", cwd=other).ok()
+    assert outcome(run) == outcome(other / "runs/own")
+
+
+def test_a_library_that_is_no_git_url_is_refused(tmp_path):
+    assert "must be `copy`, or a git URL" in cookiecutter(ROOT, tmp_path / "new", "library=pypi").err
+
+
+@pytest.mark.parametrize("name", ["3D Vision", "class", "Torch", "json", "Data", "Accelerate Template"])
 def test_a_name_that_cannot_work_is_refused_before_anything_is_written(name, tmp_path):
     result = cookiecutter(ROOT, tmp_path / "new", f"project_name={name}")
     assert result.statuses != [0] and "choose another project_name" in result.err

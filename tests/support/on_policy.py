@@ -32,8 +32,10 @@ class SelfTaught(Blocks):
         slow: float = 0
 
     def dataset(self, split):
-        self.rollouts = Rollouts(self.collect, epochs=2) if split == "train" else self.rollouts
-        return self.rollouts if split == "train" else rows(split)
+        if split != "train":
+            return rows(split)
+        self.rollouts = Rollouts(self.collect, epochs=2)
+        return self.rollouts
 
     def label(self, share):
         time.sleep(self.settings.slow * get_rank())

@@ -27,7 +27,7 @@ class Poisoned(Task):
         x = torch.randn(2000 if split == "train" else 50, 4)
         y = x.sum(1).sin()
         if split == "train":
-            y[POISONED] = self.settings.poison
+            y[POISONED] = torch.tensor(self.settings.poison, dtype=torch.float64)
         return Arrays(x=x, y=y)
 
     def forward(self, batch):
