@@ -292,11 +292,17 @@ class Run(Loop):
         step, job = self.progress.step, Job.current
         if step == self._saved_step and not self.is_scoring:
             return step > 0
+        is_first = not job or job.rank == 0
         if job and self.gradients.sharded:
             job.store.add("fault/ready", 1)
             if not poll(lambda: job.store.add("fault/ready", 0) == job.world_size, FAREWELL):
                 return False
-        is_first = not job or (job.rank == 0 if self.gradients.sharded else job.store.add("fault/first", 1) == 1)
+        elif job and job.rank and self.parts.ema and self.gradients.buffers.current():
+            # This rank's average of BatchNorm's statistics is its own, and only that of rank 0 counts.
+            if not poll(lambda: job.store.add("fault/first", 0) > 0, FAREWELL):
+                return False
+        elif job:
+            is_first = job.store.add("fault/first", 1) == 1
         if is_first or self.gradients.sharded:
             self.checkpointer.save_after_fault(step, alone=not self.gradients.sharded)
         if job:  # whoever reports the fault ends all ranks, so that waits for the checkpoint

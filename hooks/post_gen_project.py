@@ -78,7 +78,8 @@ def with_answers(pyproject: str) -> str:
         "license": "" if ANSWERS["license"] == "none" else quoted(ANSWERS["license"]),
     }
     if LIBRARY_SOURCE != "copy":
-        requirement = quoted(f"accelerate-template @ git+{LIBRARY_SOURCE.removeprefix('git+')}")
+        url = LIBRARY_SOURCE.removeprefix("git+").replace("file:///", "file://localhost/")  # older pips need a host
+        requirement = quoted(f"accelerate-template @ git+{url}")
         pyproject = pyproject.replace("\ndependencies = [\n", f"\ndependencies = [\n    {requirement},\n")
     pattern = rf"(?m)^({'|'.join(values)}) = .*\n"
     return re.sub(pattern, lambda line: values[line[1]] and f"{line[1]} = {values[line[1]]}\n", pyproject)

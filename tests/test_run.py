@@ -122,7 +122,7 @@ def test_train_can_be_called_again_and_leaves_the_caller_as_it_was(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processes", "layout"), [(1, "seed=0"), (2, "distributed.overlap=true"), (2, FSDP)])
+@pytest.mark.parametrize(("processes", "layout"), [(1, "seed=0"), (2, "ema.decay=null"), (2, "seed=0"), (2, FSDP)])
 def test_a_fault_keeps_the_work_and_the_same_command_ends_exactly(processes, layout, run, tmp_path):
     settings = [
         TOY,
@@ -132,13 +132,14 @@ def test_a_fault_keeps_the_work_and_the_same_command_ends_exactly(processes, lay
         layout,
     ]
     settings += ["checkpoint.every=12", "checkpoint.keep=1", "checkpoint.best_metric=null", "train.micro_batch_size=13"]
+    settings += ["distributed.overlap=true"]
     train(tmp_path / "unbroken", *settings, processes=processes).ok()
     for place, step, cause in [("backward", 16, "out of memory"), ("evaluate", 20, "no such metric")]:
         told = train(run, *settings, processes=processes, env={"FAIL_IN": place}).err
         assert cause in told and "poisoned.py" in told and "to go on:   python " in told
         assert ("in step 17" if place == "backward" else "evaluation after step 20") in told
         assert (run / "checkpoints" / "step-12").exists()
-        # Under FSDP a rank cannot save alone, and the other one is stuck in a collective.
-        assert (f"Step {step} is saved" in told) == (run / "checkpoints" / f"step-{step}").exists() == (layout != FSDP)
+        is_saved = processes == 1 or layout == "ema.decay=null"  # else rank 1 lacks a part of the state
+        assert (f"Step {step} is saved" in told) == (run / "checkpoints" / f"step-{step}").exists() == is_saved
     train(run, *settings, processes=processes).ok()
     assert outcome(run) == outcome(tmp_path / "unbroken")

@@ -35,8 +35,8 @@ def sample(
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     output = model(input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1)
     cache_name = next((name for name, value in output.items() if isinstance(value, Cache)), None)  # it varies
-    if cache_name is None:
-        raise UserError(f"sampling needs a model with a key-value cache, which {model.config.model_type} does not have")
+    if cache_name is None or not hasattr(model.config.get_text_config(), "num_attention_heads"):
+        raise UserError(f"sampling needs attention with a key-value cache, which {model.config.model_type} lacks")
     cache = output[cache_name]
 
     completions = [Completion([], []) for _ in requests]

@@ -12,7 +12,7 @@ PROMPTS = [[9, 10, 11, 12, 13, 14, 15, 16, 17, 18], [20], [30, 31, 32]]
 ENDS = range(0, 263, 5)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2", "mamba"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
 def test_a_completion_does_not_depend_on_its_batch_and_has_the_models_probabilities(architecture, tmp_path):
     model, batches = task_for(tmp_path, architecture=architecture).model, []
     requests = [Request(prompt, seed) for prompt in PROMPTS for seed in (None, 1, 2, 3)]
@@ -37,8 +37,6 @@ def test_tokens_are_drawn_by_their_probabilities(tmp_path):
     assert [drawn[token] / 4000 for token in range(len(expected))] == pytest.approx(expected.tolist(), abs=0.025)
 
 
-def test_a_model_without_a_cache_is_refused(tmp_path):
-    model = task_for(tmp_path).model
-    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"use_cache": False}), with_kwargs=True)
-    with pytest.raises(UserError, match="key-value cache, which llama"):
-        sample(model, [Request([9])], 2, [])
+def test_a_model_without_attention_is_refused(tmp_path):
+    with pytest.raises(UserError, match="key-value cache, which mamba"):
+        sample(task_for(tmp_path, architecture="mamba").model, [Request([9])], 2, [])

@@ -103,7 +103,17 @@ def test_a_pair_that_is_equal_after_cutting_is_named(run, tmp_path, capsys):
     records = [*PAIRS[:5], {"prompt": "a", "chosen": "b" * 30 + "c", "rejected": "b" * 30 + "d"}]
     with pytest.raises(UserError, match="chats.jsonl, line 6: the two answers are equal"):
         here(run, dpo(tmp_path, "task.max_length=24", records=records))
-    here(run, dpo(tmp_path, "task.max_length=24", "task.drop_equal=true", "train.steps=1", "data.val_fraction=0.5", records=records))
+    here(
+        run,
+        dpo(
+            tmp_path,
+            "task.max_length=24",
+            "task.drop_equal=true",
+            "train.steps=1",
+            "data.val_fraction=0.5",
+            records=records,
+        ),
+    )
     assert "train 3, val 2" in capsys.readouterr().out
 
 

@@ -108,6 +108,7 @@ def check_what_only_needs_a_blank_project(project, tmp_path):
     schedules.write_text(schedules.read_text().replace("float(rate * factor)", "float(rate * factor / 2)"))
     command("python", "train.py", "train.steps=20", "run.dir=runs/half", cwd=project).ok()
     assert curve(project / "runs/half", "lr") == [rate / 2 for rate in curve(project / "runs/whole/run", "lr")]
+    shutil.copy(ROOT / "template/utils/schedules.py", schedules)
 
     shutil.copytree(ROOT / "tests/releases/v0_1/runs/one-stopped", old := tmp_path / "format-1")
     shutil.copytree(ROOT / "tests/releases", project / "tests/releases", ignore=shutil.ignore_patterns("v0_*"))
@@ -125,7 +126,8 @@ def test_a_project_on_an_installed_library_shares_a_task_with_another(repository
     command("git", "tag", "v1", cwd=repository).ok()
     project = generate(repository, tmp_path / "new", "examples=blank", f"library={url}")
     requirement = tomllib.loads((project / "pyproject.toml").read_text())["project"]["dependencies"][0]
-    assert requirement == f"accelerate-template @ {url}" and not (project / "accelerate_template").exists()
+    assert requirement == f"accelerate-template @ git+file://localhost{repository}@v1"
+    assert not (project / "accelerate_template").exists()
     command("pip", "install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", requirement).ok()
     assert not (tmp_path / "site" / "template").exists()
 

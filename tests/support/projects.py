@@ -11,7 +11,7 @@ GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
 
 
 def commit(folder):
-    for words in (["init"], ["add", "-A"], ["commit", "-m", "change"]):
+    for words in (["init"], ["add", "-A"], ["commit", "--allow-empty", "-m", "change"]):
         command(*GIT, *words, cwd=folder).ok()
 
 
