@@ -48,7 +48,7 @@ def train(config: Config) -> dict[str, Any]:
                     with accelerator.autocast():
                         metrics = model(inputs)
                     loss = run.loss(metrics)  # the mean, so a penalty can be added here
-                    loss.backward()
+                    loss.backward()  # weighed by its share of the batch, and in fp16 scaled
 
                 # Each .grad is now that of the whole batch, and the same on all processes.
                 if run.can_update:  # it is finite, and the batch had something to learn from

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from .data.datasets import checksum
 from .data.seeds import reseed
+from .distributed.fsdp import is_sharded
 from .errors import UserError
 from .log.console import note, warn
 from .modules import is_batch_norm, is_dropout, named_tensors
@@ -183,9 +185,11 @@ class CallCheck:
         strays: list[bool] = []
         self._undo.callback(lambda: warn(STRAY_BACKWARD) if any(strays) else None)
         for parameter in parameters:
-            if parameter.requires_grad:
-                hook = parameter.register_post_accumulate_grad_hook(lambda _: strays.append(not is_expected()))
-                self._undo.callback(hook.remove)
+            if parameter.requires_grad and not is_sharded(parameter):
+                # A hook on the parameter itself would slow every later step, even once it is removed.
+                node = get_gradient_edge(parameter).node
+                hook = node.register_prehook(lambda _: strays.append(not is_expected()))
+                self._undo.callback(lambda hook=hook, kept_alive=node: hook.remove())
 
     def stop(self) -> None:
         self._undo.close()

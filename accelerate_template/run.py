@@ -234,9 +234,12 @@ class Run(Loop):
         if self.summary:
             return self.summary
         if self.batch or self.progress.is_pending:  # train.py has left its loop by `break`
-            self.count_step() if self.results else None
+            if self.results:
+                self.count_step()
             self.batch, self.flags = None, self.flags._replace(stop=1)
             self.end_step()
+            if self._saved_step < self.progress.step:  # it left at the top, after the last step had ended
+                self.save()
         self.timer.pause()
         self.checkpointer.wait()
         if self.is_finished:

@@ -5,6 +5,7 @@ Without a GPU the models are tiny, and the figures only show that it runs. Nothi
 
 import json
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -145,6 +146,7 @@ def run() -> None:
             shares = [f"{operations / seconds / peak_rate:.0%}" for seconds in (ours, bare)]
             memory = [summary["metrics"].get("memory/peak_gib", 0), bare_gib]
             rows.append([name, ours * 1e3, bare * 1e3, ours / bare, *shares, *memory])
+            print(*rows[-1], file=sys.stderr)  # so that a later failure does not lose it
             torch.cuda.empty_cache()
     card = torch.cuda.get_device_name() if HAS_GPU else "no GPU, so tiny models on the CPU"
     print(f"{card}; torch {torch.__version__}. MFU is over a large product's {peak_rate / 1e12:.3g} TFLOP/s.")

@@ -106,7 +106,7 @@ def dpo_gaps(folder: str) -> list[float]:
 
 def grpo_gaps(folder: str) -> list[float]:
     """Takes a rollout of ours, whose old probabilities are shifted so that some tokens are clipped."""
-    task, model, reference = moved_task(GRPO, "task.beta=0.1", "task.prompts=2", "task.group_size=4")
+    task, model, reference = moved_task(GRPO, "task.beta=0.1", "task.prompts=2", "task.group_size=4", "task.epochs=2")
     examples = task.dataset("train").collect(0)
     for example in examples:
         example["log_probs"] += 0.3 * torch.randn(len(example["log_probs"])).numpy()

@@ -10,6 +10,7 @@ task:
 model:
   _target_: accelerate_template.chat.models.pretrained
   name: HuggingFaceTB/SmolLM2-135M-Instruct # or a folder
+  # dtype: bf16 # with LoRA on a GPU, this saves casting the base for each token
 
 data:
   path: data/questions.jsonl

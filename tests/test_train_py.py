@@ -98,9 +98,11 @@ def test_a_backward_pass_of_ones_own_gets_a_warning(run, capsys):
     assert capsys.readouterr().err.count("did not start from the loss of run.loss") == 1
 
 
-def test_leaving_the_loop_early_saves_a_run_that_goes_on(run):
-    source = edited("if run.evaluation_is_due():", "if progress.step == 3:\n    break\nif run.evaluation_is_due():")
+@pytest.mark.parametrize(("line", "step"), [("if run.evaluation_is_due():", 3), ("adjust_lr(progress.tick)", 4)])
+def test_leaving_the_loop_early_saves_a_run_that_goes_on(line, step, run):
+    source = edited(line, f"if progress.step == {step}:\n    break\n{line}")
     assert run_here(source, run, idioms.Ramp)["step"] == 4 and summary(run)["status"] == "stopped"
+    assert (run / "checkpoints" / "step-4").exists()
     here(run, idioms.Ramp, "train.micro_batch_size=5")
     assert_like_a_plain_loop(run)
 

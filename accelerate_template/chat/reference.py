@@ -27,6 +27,7 @@ class Reference(nn.Module):
                 copy = self.copies[name]
                 hooks.enter_context(part.register_forward_hook(lambda _, inputs, __, copy=copy: copy(*inputs)))
             yield model if self.has_lora else self.copies["model"]
+        torch.clear_autocast_cache()  # whose casts of the adapters have no gradients
 
     def _parts(self, model: Any) -> dict[str, nn.Module]:
         if not self.has_lora:

@@ -1,7 +1,7 @@
 """Samples completions in batches. A prompt is computed once however often it occurs, and a finished row is dropped.
 
 Each completion draws from a generator of its own, so it does not depend on what else is in its batch. That makes
-sampling the same on any number of processes, which transformers' `generate` cannot be.
+sampling in fp32 the same on any number of processes, which transformers' `generate` cannot be.
 """
 
 from collections.abc import Collection, Sequence

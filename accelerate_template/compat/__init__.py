@@ -1,1 +1,1 @@
-"""Keeps the scripts and tasks of earlier releases running. New code needs nothing from here."""
+"""What only the scripts and tasks of earlier releases need. Their run folders are read in store/upgrade.py."""

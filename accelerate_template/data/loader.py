@@ -172,6 +172,9 @@ class EpochOrders:
 
     def between(self, first: int, end: int) -> np.ndarray:
         """Returns the indices at these places. They may reach into the next epoch."""
+        epoch, start = divmod(first, self.length)
+        if start + end - first <= self.length and self.drawn.keys() == {epoch}:
+            return self.drawn[epoch][start : start + end - first]
         epochs = range(first // self.length, (end - 1) // self.length + 1)
         if self.drawn.keys() != set(epochs):
             self.drawn = {epoch: self.drawn[epoch] if epoch in self.drawn else self._draw(epoch) for epoch in epochs}

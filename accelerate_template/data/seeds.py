@@ -36,7 +36,7 @@ class Seed(StrEnum):
     DRY_RUN = "try-out"  # the first forward pass, and so the weights of lazy modules
     OPTIMIZERS = "optimizers"  # Task.optimizers
     BEFORE_STEP = "before"  # Task.before_step, by step
-    FORWARD = "step"  # dropout and all else in the forward and backward passes, by step, rank and phase
+    FORWARD = "step"  # dropout and all else in the passes of step/gradients.py, by step, rank and phase
     UPDATE = "update"  # from the optimizer's step to Task.after_step, by step and phase; the same on all ranks
     EVAL_SAMPLE = "sample"  # the examples of eval.max_examples, by split
     EVALUATE = "evaluate"  # Task.evaluate
@@ -55,15 +55,18 @@ class _Latest:
     seed = spawned = 0
 
 
+_latest = _Latest()
+
+
 def spawn_seed(*parts: int | str) -> int:
     """Returns another seed at each call, which follows from the latest `reseed` and draws from no generator."""
-    _Latest.spawned += 1
-    return derive_seed(_Latest.seed, _Latest.spawned, *parts)
+    _latest.spawned += 1
+    return derive_seed(_latest.seed, _latest.spawned, *parts)
 
 
 def reseed(seed: int, device: torch.device | None = None) -> None:
     """Seeds the host's generators, and the device's. Cheap enough for every step and every example."""
-    _Latest.seed, _Latest.spawned = seed, 0
+    _latest.seed, _latest.spawned = seed, 0
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -93,7 +96,7 @@ def set_seed(seed: int, deterministic: bool = False, per_rank: bool = True) -> N
 def fork_rng(device: torch.device | None = None) -> Iterator[None]:
     """Is torch's `fork_rng`, for Python and numpy too: after the block, random numbers go on as they would have."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    latest = _Latest.seed, _Latest.spawned
+    before = _latest.seed, _latest.spawned
     devices = [device] if device is not None and device.type != "cpu" else []
     try:
         with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
@@ -101,7 +104,7 @@ def fork_rng(device: torch.device | None = None) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        _Latest.seed, _Latest.spawned = latest
+        _latest.seed, _latest.spawned = before
 
 
 def has_drawn_since(seed: int) -> bool:

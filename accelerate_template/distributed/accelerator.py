@@ -9,7 +9,7 @@ import socket
 import subprocess
 import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -89,6 +89,8 @@ def start_accelerator(train: Train, distributed: Distributed) -> "Accelerator":
     os.environ.pop("ACCELERATE_USE_PARALLELISM_CONFIG", None)
     accelerator = init_distributed(distributed.timeout, mixed_precision=precision)
     accelerator.native_amp = precision != "no"  # Accelerate leaves fp16 off on a CPU
+    if not accelerator.native_amp:  # then its autocast does nothing, but takes 2% of a tiny model's step
+        accelerator.autocast = lambda autocast_handler=None: nullcontext()
     # The loss carries its own weight and fp16's scale, so Accelerate must not apply its own on top.
     accelerator.backward = lambda loss, **options: loss.backward(**options)
     if accelerator.device.type == "cuda":

@@ -78,7 +78,7 @@ class Overlap:
     """
 
     def __init__(self, setting: str | bool, task: nn.Module, device: torch.device, reduce_dtype: torch.dtype) -> None:
-        self.setting, self.device, self.reduce_dtype = setting, device, reduce_dtype
+        self.setting, self.task, self.device, self.reduce_dtype = setting, task, device, reduce_dtype
         size = sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
         is_asked = size > DDP_BUCKET if setting == "auto" else bool(setting)
         self.is_wanted = is_asked and is_distributed() and not is_fsdp(task)
@@ -100,7 +100,10 @@ class Overlap:
         """Returns the phase's DDP, which is built anew when other parameters are trainable than before."""
         if phase not in self._sums or self._sums[phase].parameter_ids != set(map(id, parameters)):
             self._sums.pop(phase, None)
-            self._sums[phase] = OverlappedSum(parameters, self.device, self.reduce_dtype)
+            # DDP sends its buckets in the reverse of this order, which should be that of the backward pass.
+            places = {id(parameter): place for place, parameter in enumerate(self.task.parameters())}
+            in_order = sorted(parameters, key=lambda parameter: places.get(id(parameter), -1))
+            self._sums[phase] = OverlappedSum(in_order, self.device, self.reduce_dtype)
         return self._sums[phase]
 
     def agree_on(self, own_obstacle: str) -> None:
@@ -184,8 +187,10 @@ def _all_reduce(tensors: list[Tensor], dtype: torch.dtype) -> None:
     for bucket in _buckets(tensors):
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket]).to(dtype)
         dist.all_reduce(flat)
-        pieces = flat.split([tensor.numel() for tensor in bucket])
-        torch._foreach_copy_(bucket, [piece.view(tensor.shape) for piece, tensor in zip(pieces, bucket, strict=True)])
+        pieces = iter(flat.split([tensor.numel() for tensor in bucket]))
+        for _, run in itertools.groupby(bucket, lambda tensor: tensor.dtype):  # torch 2.10 on CUDA assumes one dtype
+            targets = list(run)
+            torch._foreach_copy_(targets, [next(pieces).view(tensor.shape) for tensor in targets])
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

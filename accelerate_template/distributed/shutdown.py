@@ -221,7 +221,10 @@ def _agree_on_first_failure(rank: int, failure: Failure) -> tuple[int, Failure]:
 
 
 class StopRequest:
-    """Turns signals, the time limit and the launcher's death into a flag, on which the loop saves and stops."""
+    """Turns signals, the time limit and the launcher's death into `is_wanted`.
+
+    `Run.own_flags` puts that into the step's all-reduce, so that all ranks save and stop after the same step.
+    """
 
     def __init__(self, time_limit: float | None) -> None:
         self.started, self.time_limit = time.monotonic(), time_limit

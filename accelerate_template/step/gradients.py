@@ -56,6 +56,10 @@ class Loss(Tensor):
             raise UserError("the loss must go backward inside the loop over micro-batches, which weighs it")
         accumulator.backward(self, gradient, retain_graph=retain_graph, **options)
 
+    def was_changed_in_place(self) -> bool:
+        with torch._C.DisableTorchFunctionSubclass():  # a subclass's attributes are slow to read
+            return edit_count([self]) > 0
+
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(Tensor), spec)
 
@@ -98,7 +102,7 @@ class GradientAccumulator:
         # Of the micro-batch:
         self._index = 0
         self._forward = ForwardPass()
-        self._summed_loss = self._mean_loss = self._returned_loss = torch.zeros(())
+        self._summed_loss = self._mean_loss = self._no_loss = torch.zeros(())
         self._loss_count: Number = 0
 
     def micro_batches(self, batch: Batch, optimizer: PhaseOptimizer) -> Generator[Any, None, None]:
@@ -113,8 +117,8 @@ class GradientAccumulator:
         self._overlapped = self._choose_sum()
         _accumulating.set(self)
         try:
-            for self._index, part in enumerate(batch.parts):
-                self._forward, self.backward_calls = ForwardPass(part.is_padding), 0
+            for index, part in enumerate(batch.parts):
+                self._index, self._forward, self.backward_calls = index, ForwardPass(part.is_padding), 0
                 current_forward.set(self._forward)
                 if self._defers_replica_sum:
                     self.task.set_requires_all_reduce(self._is_last_micro_batch)  # type: ignore[operator]
@@ -154,9 +158,10 @@ class GradientAccumulator:
     def mean_loss(self, metrics: object) -> Loss:
         """Notes the metrics, and returns the micro-batch's mean loss, as a hand-written loop has it."""
         summed = self.summed_loss(metrics)
-        self._mean_loss = summed / (self._loss_count + (self._loss_count == 0))
-        self._returned_loss = loss = self._mean_loss.as_subclass(Loss)
-        return loss
+        mean: Any = summed / _at_least_one(self._loss_count)
+        self._mean_loss = mean
+        mean.__class__ = Loss  # `as_subclass` would cost one more operation
+        return mean
 
     @property
     def weight(self) -> Tensor:
@@ -165,7 +170,7 @@ class GradientAccumulator:
         return _constant(0.0 if self._forward.is_padding else share, self._summed_loss.dtype, self.device)
 
     def backward(self, loss: Loss, gradient: Tensor | None, **options: Any) -> None:
-        is_unedited = loss is self._returned_loss and gradient is None and not edit_count([self._mean_loss])
+        is_unedited = loss is self._mean_loss and gradient is None and not loss.was_changed_in_place()
         if is_unedited:  # the division and the count would cancel, but for their rounding
             root, weight = self._summed_loss, self.weight
         else:
@@ -174,8 +179,10 @@ class GradientAccumulator:
         self.backward_calls += 1
         self.optimizer.has_partial_gradients = True
         if self._is_first_step and not self._obstacle:
-            self._obstacle = "a micro-batch has several backward passes" if self.backward_calls > 1 else ""
-            self._obstacle = "the model has a reentrant checkpoint" if has_nested_backward(root) else self._obstacle
+            if has_nested_backward(root):
+                self._obstacle = "the model has a reentrant checkpoint"
+            elif self.backward_calls > 1:
+                self._obstacle = "a micro-batch has several backward passes"
         self.is_in_backward = True
         if not (self._overlapped and self._is_last_micro_batch):
             root.backward(weight, **options)
@@ -187,7 +194,7 @@ class GradientAccumulator:
 
     def all_reduce(self, flags: Sequence[float]) -> StepResult:
         """Leaves the global batch's gradient in the parameters, and sums `flags` in the same message. Collective."""
-        self._summed_loss = self._mean_loss = self._returned_loss = self._summed_loss.detach()  # frees the graph
+        self._summed_loss = self._mean_loss = self._no_loss  # frees the graph
         if self.sharded:
             self._finish_fsdp_pass()
         self.optimizer.refresh()
@@ -296,7 +303,7 @@ class GradientAccumulator:
         self._term_counts = {name: count for name, (_, count) in sums.items()}
 
     def _own_share_of_term(self, name: str, gathered_count: Number) -> Number:
-        return self._own_term_counts[self._index].get(name, 0) / (gathered_count + (gathered_count == 0))
+        return self._own_term_counts[self._index].get(name, 0) / _at_least_one(gathered_count)
 
     def _require_declared_counts(self, terms: Sums) -> None:
         for name, (_, count) in terms.items():
@@ -334,6 +341,11 @@ def local_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
                 parameter.grad = gradient = gradient.coalesce()
             found.append(gradient.values() if gradient.is_sparse else local_part(gradient))
     return found
+
+
+def _at_least_one(count: Number) -> Number:
+    """Turns a count of 0 into 1, without reading a tensor from its device."""
+    return count + (count == 0)
 
 
 def _has_graph(value: Number) -> bool:

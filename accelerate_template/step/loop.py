@@ -197,10 +197,12 @@ class Loop:
             self.end_step()
         while not self.is_ending:
             self.batch = next(loader, None)
-            self.tell_task()  # empty rollouts may have passed
+            if self.setup.rollouts or self.progress.step == self.first_step:
+                self.tell_task()  # empty rollouts may have passed
             if self.batch is None:  # the last ones were, and so the budget ends without a step
                 self.progress.is_pending = self.progress.step > 0
-                return self.end_step()
+                self.end_step()
+                return
             self.results = {}
             self.is_evaluated = self.is_best = False
             reseed(derive_seed(self.config.seed, Seed.BEFORE_STEP, self.progress.step), self.setup.accelerator.device)

@@ -1,4 +1,7 @@
-"""Saves a run's state in the background, keeps the newest and the best checkpoints, and restores one."""
+"""Saves a run's state in the background, keeps the newest and the best checkpoints, and restores one.
+
+checkpoint.py has the format of a single one, and its atomic commit.
+"""
 
 import os
 import secrets

@@ -106,7 +106,9 @@ class GRPO(ChatTask):
             with self.reference.instead_of(self.model) as reference:
                 at_the_start = self.log_probs(batch, reference, settings.temperature)
         log_probs = self.log_probs(batch, self.model, settings.temperature)
-        ratio = (log_probs - batch["old_log_probs"]).exp()
+        # In one step on a whole rollout the policy is the sampler's, and any gap between them is only rounding.
+        is_on_policy = settings.epochs == 1 and self.config.train.batch_size >= settings.prompts * settings.group_size
+        ratio = (log_probs - (log_probs.detach() if is_on_policy else batch["old_log_probs"])).exp()
         clipped = ratio.clamp(1 - settings.clip_range, 1 + settings.clip_range)
         loss = -torch.minimum(ratio * advantages, clipped * advantages)
         if not self.reference:

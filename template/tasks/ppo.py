@@ -20,6 +20,8 @@ def make_environment(name: str) -> Any:
         environment = gymnasium.wrappers.FlattenObservation(gymnasium.make(name))
     except gymnasium.error.Error as error:
         raise UserError(f"task.environment: {error}") from None
+    if not (environment.spec and environment.spec.max_episode_steps):  # or a greedy episode might never end
+        environment = gymnasium.wrappers.TimeLimit(environment, 1000)
     if not isinstance(actions := environment.action_space, Discrete | Box) or len(actions.shape) > 1:
         raise UserError(f"task.environment: PPO needs a choice or a vector as its action, but {name} has {actions}")
     return gymnasium.wrappers.ClipAction(environment) if isinstance(actions, Box) else environment

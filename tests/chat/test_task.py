@@ -55,6 +55,7 @@ def test_a_lora_run_is_small_exact_and_opens_in_peft_alone(run, tmp_path):
     assert len(load_file(adapter)) == 2 * 7 * 2 and summary(run)["params"] == sum(
         map(torch.numel, load_file(adapter).values())
     )
+    assert load_file(run / "ema.safetensors").keys() == load_file(run / "model.safetensors").keys()
     assert max(file.stat().st_size for file in run.rglob("*.safetensors")) < 5 * adapter.stat().st_size
     tokenizer, tuned = (
         AutoTokenizer.from_pretrained(run / "pretrained"),
@@ -115,3 +116,17 @@ def test_the_export_is_faithful_and_predict_takes_chats(run, tmp_path):
     found = list(csv.DictReader((tmp_path / "out.csv").open()))
     assert [row["prediction"] for row in found] == ["CD", "AB"]
     assert json.loads(found[0]["messages"]) == chat("cd")["messages"]
+
+
+@pytest.mark.slow
+def test_in_fp16_few_steps_are_skipped_with_a_note_and_predict_has_autocast(run, tmp_path):
+    records = [chat("a", "b" * 300)] * 20
+    settings = settings_for(tmp_path, "train.precision=fp16", "train.steps=14", "task.samples=0", records=records)
+    assert train(run, FINETUNE, *settings).ok().out.count("overflowed fp16") == 1
+    assert 1 <= curve(run, "grad_norm").count(None) <= 2
+
+    task, dtypes = load_task(run), []
+    task.run_link.half = torch.float16  # as predict.py sets it
+    task.model.lm_head.register_forward_hook(lambda _, __, logits: dtypes.append(logits.dtype))
+    task.generate([[9]], 1)
+    assert dtypes == [torch.float16]

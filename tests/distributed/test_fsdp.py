@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.launching import TOY, assert_close, curve, outcome, summary, train
+from tests.launching import TOY, assert_close, curve, outcome, script, summary, train
 from tests.support import algorithms, idioms, large
 from tests.support.idioms import STEPS
 from tests.support.launches import FSDP, assert_like_a_plain_loop, here, words
@@ -87,3 +87,21 @@ def test_a_checkpoint_moves_between_fsdp_ddp_and_one_process(plain, run):
     train(run, TOY, "distributed.fsdp=true", processes=3).ok()
     assert_plain(run, plain)
     assert [json.loads(line)["world_size"] for line in (run / "launches.jsonl").open()] == [2, 1, 2, 3, 2, 3]
+
+
+@pytest.mark.slow
+def test_hsdp_sums_over_its_replicas_once_a_step(run, tmp_path):
+    (tmp_path / "count.py").write_text("""
+import runpy, sys, torch.distributed as dist
+from tests.toy import Toy
+calls, all_reduce = [], dist.all_reduce
+dist.all_reduce = lambda *args, **options: calls.append(1) or all_reduce(*args, **options)
+Toy.before_step = lambda task, done: calls.clear()
+Toy.after_step = lambda task, done: sys.stderr.write(f"{len(calls)}\\n" if done else "")
+runpy.run_path("train.py", run_name="__main__")
+""")
+    settings = [TOY, "train.steps=3", FSDP, "distributed.replicas=2", "train.micro_batch_size=4", f"run.dir={run}"]
+    counts = script(tmp_path / "count.py", *settings, processes=4).ok().err.split()
+    assert set(counts) == {"4"}  # for two blocks, the rest, and the metrics; not for each of four micro-batches
+    train(tmp_path / "one", TOY, "train.steps=3").ok()
+    assert_close(run, tmp_path / "one")

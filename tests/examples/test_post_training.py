@@ -223,3 +223,16 @@ def test_ppo_leaves_a_rollout_when_the_kl_is_too_high(tmp_path):
     assert here(tmp_path / "free", ppo(tmp_path, "task.target_kl=null"))["step"] == 6 * 2 * 3
     assert here(tmp_path / "held", ppo(tmp_path, "task.target_kl=1e-9"))["step"] == 6 * 2
     assert any("train/return" in row for row in rows(tmp_path / "held"))
+
+
+def test_adapters_get_their_gradients_after_the_reference_ran_under_autocast(tmp_path):
+    task, _ = moved_from_its_reference(dpo(tmp_path, LORA["lora"]))
+    with torch.autocast("cpu", torch.bfloat16):
+        total, _ = task(task.collate([task.dataset("train")[0]]))["loss"]
+    assert all(gradient.any() for gradient in torch.autograd.grad(total, trainable(task)))
+
+
+def test_an_environment_without_a_time_limit_gets_one(tmp_path):
+    task = build_task(config_of(ppo(tmp_path, "task.environment=CliffWalking-v1")))
+    task.act = lambda state, noise: 3  # into the wall
+    assert task.play_episode(0) == -1000

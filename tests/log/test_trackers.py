@@ -177,3 +177,15 @@ def test_wandb_dying_costs_a_warning(run):
     ours = result.err.partition("Exception ignored in atexit")[0]  # wandb's own exit handler may complain
     assert services and ours.count("warning: going on without wandb") == 1 and "Traceback" not in ours
     assert summary(run)["status"] == "finished"
+
+
+def test_wandbs_exit_hook_has_a_time_limit(monkeypatch, tmp_path):
+    import wandb
+
+    from accelerate_template import init_wandb
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    started = init_wandb({"a": 1}, tmp_path)
+    limit = started.settings.finish_timeout
+    wandb.teardown()
+    assert 0 < limit < 120  # slurm/train.sbatch has so long to requeue

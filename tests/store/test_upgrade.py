@@ -8,7 +8,7 @@ from tests.support.releases import RELEASE, TRAIN
 
 from accelerate_template import load_task
 
-FORMAT_2 = RELEASE.with_name("v0_2") / "runs"
+FORMAT_2, FORMAT_3 = (RELEASE.with_name(name) / "runs" for name in ("v0_2", "v0_3"))
 
 
 LAYOUTS = {"one": 1, "fsdp": 2}
@@ -24,14 +24,17 @@ def test_a_stopped_run_ends_as_it_did_under_the_release(layout, loop, run):
     assert_close(run, RELEASE / "runs" / f"{layout}-finished", 1e-4)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_stopped_run_of_format_2_ends_as_it_did_then(layout, run):
-    shutil.copytree(FORMAT_2 / f"{layout}-stopped", run)
-    train(run, f"--config={run / 'config.yaml'}", "run.time_limit=null", processes=LAYOUTS[layout]).ok()
-    assert_close(run, FORMAT_2 / f"{layout}-finished", 1e-4)
+@pytest.mark.parametrize(
+    ("stored", "layout"),
+    [*((stored, layout) for stored in (FORMAT_2, FORMAT_3) for layout in LAYOUTS), (FORMAT_3, "rollouts")],
+)
+def test_a_stopped_run_of_a_later_format_ends_as_it_did_then(stored, layout, run):
+    shutil.copytree(stored / f"{layout}-stopped", run)
+    train(run, f"--config={run / 'config.yaml'}", "run.time_limit=null", processes=LAYOUTS.get(layout, 1)).ok()
+    assert_close(run, stored / f"{layout}-finished", 1e-4)
 
 
-@pytest.mark.parametrize("stored", [RELEASE / "runs", FORMAT_2], ids=["format 1", "format 2"])
+@pytest.mark.parametrize("stored", [RELEASE / "runs", FORMAT_2, FORMAT_3], ids=["format 1", "format 2", "format 3"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_finished_run_opens_and_can_be_trained_longer(layout, stored, run):
     shutil.copytree(stored / f"{layout}-finished", run)

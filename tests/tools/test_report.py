@@ -5,11 +5,13 @@ import os
 import shutil
 import statistics
 
+import matplotlib.axes
 import numpy as np
 
 from tests.launching import ROOT, TOY, script, summary, train
 from tests.support.launches import task
 
+from accelerate_template import compare_runs
 from accelerate_template.tools.comparison import find_runs
 
 SCRIPTED = [TOY, task("Scripted"), "eval.every=1", "checkpoint.best_metric=val/error", "ema.decay=null"]
@@ -105,3 +107,17 @@ def test_an_unreadable_subfolder_is_skipped(run, monkeypatch, capsys):
 
     monkeypatch.setattr(os, "listdir", as_another_user)
     assert [each.name for each in find_runs([run])] == ["a"] and "Permission denied" in capsys.readouterr().err
+
+
+def test_a_thinned_curve_keeps_its_spike(run, monkeypatch):
+    train(run / "a", TOY, "train.steps=2").ok()
+    lines = [
+        {"step": step, "train_seconds": step, "train/loss": 99.0 if step == 4321 else 1.0} for step in range(1, 9999)
+    ]
+    (run / "a" / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    drawn, plot = [], matplotlib.axes.Axes.plot
+    monkeypatch.setattr(
+        matplotlib.axes.Axes, "plot", lambda axes, x, y, *a, **k: drawn.append(y) or plot(axes, x, y, *a, **k)
+    )
+    compare_runs([run], html=run / "page.html")
+    assert drawn and all(len(values) < 5000 and max(values) == 99 for values in drawn)
