@@ -23,7 +23,7 @@ demo: .venv/.base
 	.venv/bin/accelerate launch --config_file accelerate_configs/single_gpu.yaml train.py
 
 test: .venv/.dev
-	.venv/bin/pytest -n 2 --dist worksteal
+	.venv/bin/pytest -n 3 --dist worksteal
 
 test-quick: .venv/.dev
 	.venv/bin/pytest -n 2 --dist worksteal -m 'not slow and not cluster'

@@ -166,15 +166,17 @@ class CallCheck:
     """Sees which methods train.py calls in a run's first step, so that none is left out silently."""
 
     def __init__(self) -> None:
-        self._called: set[tuple[int, str]] = set()
+        self._called: list[tuple[int, str]] = []  # in order
+        self._unwatched: set[tuple[int, str]] = set()
         self._undo = ExitStack()
 
-    def watch(self, owner: object, method: str) -> None:
+    def watch(self, owner: object, method: str, before: Callable[[], None] = lambda: None) -> None:
         if method in vars(owner) or not (original := getattr(owner, method, None)):
-            return self._called.add((id(owner), method))  # it is not ours to replace
+            return self._unwatched.add((id(owner), method))  # it is not ours to replace
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            self._called.add((id(owner), method))
+            before()
+            self._called.append((id(owner), method))
             return original(*args, **kwargs)
 
         vars(owner)[method] = watched
@@ -194,8 +196,15 @@ class CallCheck:
     def stop(self) -> None:
         self._undo.close()
 
+    def is_out_of_order(self, first: tuple[object, str], then: tuple[object, str]) -> bool:
+        """Takes two methods with their owners. Tells whether both were called, but `then` never after `first`."""
+        earlier, later = ((id(owner), method) for owner, method in (first, then))
+        if earlier not in self._called or later not in self._called:
+            return False
+        return later not in self._called[self._called.index(earlier) :]
+
     def require(self, owner: object, method: str, call: str, otherwise: str) -> None:
-        if (id(owner), method) not in self._called:
+        if (id(owner), method) not in {*self._called, *self._unwatched}:
             raise left_out(call, otherwise)
 
 
@@ -206,7 +215,8 @@ STRAY_BACKWARD = (
 
 
 def left_out(call: str, otherwise: str) -> UserError:
-    return UserError(
-        f"the first step in train.py did not call {call}, so {otherwise}. "
-        "If that is meant, pass check_calls=False to launch.start"
-    )
+    return wrong_step(f"did not call {call}, so {otherwise}")
+
+
+def wrong_step(problem: str) -> UserError:
+    return UserError(f"the first step in train.py {problem}. If that is meant, pass check_calls=False to launch.start")

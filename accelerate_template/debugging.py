@@ -25,7 +25,7 @@ from .files import strict_json
 from .log.console import format_number, say, say_table
 from .log.logger import describe_layout, layer_norms, parse_row, phase_key, read_lines
 from .modules import eval_mode, tensors_in
-from .project import read_launches
+from .project import changed_files, read_launches
 from .startup import Setup
 from .step.gradients import StepResult
 from .step.loop import Loop, Parts
@@ -204,7 +204,9 @@ class Replay(Loop):
             verdict, is_error = self._compare_with_log()
             self._say_report(verdict)
             if is_error:
-                raise RunError(f"{verdict} Has the code, the data or a setting changed, or is the task not exact?")
+                if changed := changed_files(self.setup.folder.path):
+                    raise RunError(f"{verdict} The code has changed since the run, in {', '.join(changed)}")
+                raise RunError(f"{verdict} Has the data or a package changed? If not, `make test` tells the cause")
         return {"status": "replayed", **self.report}
 
     def _announce(self) -> None:

@@ -1,5 +1,6 @@
 """The user's project, which the library never imports: where it is, and a record of its code for each launch."""
 
+import filecmp
 import json
 import os
 import platform
@@ -157,6 +158,14 @@ def read_launches(run: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (run / "launches.jsonl").read_bytes().splitlines()]
     except (OSError, ValueError):
         return []
+
+
+def changed_files(run: Path) -> list[str]:
+    """Returns the files of the run's last launch that are not the same in the project now."""
+    launch = (read_launches(run) or [{}])[-1]
+    names = [name for name in launch.get("code_files", []) if name not in launch["redacted"]]
+    pairs = {name: (run / launch["code_folder"] / name, project_root() / name) for name in names}
+    return [name for name, pair in pairs.items() if all(map(Path.is_file, pair)) and not filecmp.cmp(*pair, False)]
 
 
 def redact(text: str, is_python: bool) -> str:

@@ -46,7 +46,9 @@ dpo = finetune
 
 def grpo(folder):
     sizes = ["task.prompts=2", "task.group_size=3", "task.max_new_tokens=5", "train.batch_size=4", "task.beta=0.1"]
-    return [*finetune(folder), *sizes, f"task.reward={__name__}.share_of_letters", "data.val_fraction=0.02"]
+    (folder / "chat.jinja").write_text("{% for turn in messages %}{{ turn.content }}<|endoftext|>{% endfor %}")
+    own = [f"task.reward={__name__}.share_of_letters", f"task.chat_template={folder / 'chat.jinja'}"]
+    return [*finetune(folder), *sizes, *own, "data.val_fraction=0.02"]
 
 
 def share_of_letters(completion, row):

@@ -6,6 +6,7 @@ from tests.support import idioms
 from tests.support.launches import here, task
 
 
+@pytest.mark.slow
 def test_data_from_elsewhere_that_changes_is_noticed(run):
     for env, words in [({}, ""), ({}, ""), ({"SCALE": "2"}, "other examples"), ({"ROWS": "49"}, "50 examples, now 49")]:
         told = train(run, TOY, task("FromElsewhere"), "run.time_limit=0.001", env=env).ok().err

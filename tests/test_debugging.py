@@ -67,6 +67,7 @@ def test_a_run_that_diverged_prints_the_replay_that_finds_the_cause(run):
     assert "not finite is the batch itself" in said and report["examples"][0]["index"] == poisoned.POISONED
 
 
+@pytest.mark.slow
 def test_a_replay_has_phases_works_beside_a_live_run_and_notices_other_code(run, tmp_path):
     here(run, algorithms.GAN)
     found = here(run, algorithms.GAN, "run.replay=5")

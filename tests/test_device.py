@@ -35,6 +35,7 @@ def test_an_example_trains_resumes_exports_and_is_used_on_the_device(config, run
         on_device("predict.py", run, something_to_predict(config, tmp_path), "--output", tmp_path / "out.csv").ok()
 
 
+@pytest.mark.slow
 def test_a_resume_on_the_device_is_exact_and_a_step_reads_from_it_once(run, tmp_path):
     settings = ["train.py", TOY, "model.batch_norm=true", "train.micro_batch_size=20", "log.every=20", "eval.every=20"]
     on_device(*settings, "checkpoint.every=20", f"run.dir={run}", env={"READS_FILE": str(tmp_path / "reads")}).ok()

@@ -18,6 +18,7 @@ def test_importing_utils_loads_nothing_heavy_and_nothing_else_of_ours():
     assert folders == {"utils"}
 
 
+@pytest.mark.slow
 def test_importing_the_library_changes_no_signal_handler():
     state = "[*map(signal.getsignal, signal.valid_signals()), signal.pthread_sigmask(signal.SIG_BLOCK, [])]"
     code = f"import signal; before = {state}; import template.utils, accelerate_template; print(before == {state})"

@@ -64,6 +64,8 @@ def test_runs_of_other_code_stay_apart_and_each_is_reproduced_from_its_folder(tm
     resumed = python("train.py", *settings, "seed=1", "run.dir=runs/second")
     assert "code has changed since the run's last launch, in template/tasks/digits.py" in resumed.out
     assert len({row["code"] for row in ranked()}) == 2 and len(ranked("--over", "code")) == 1
+    replayed = command("python", "train.py", *settings, "run.dir=runs/first", "run.replay=10", cwd=project)
+    replayed.refused("differs from the log", "changed since the run, in template/tasks/digits.py", status=1)
     assert "Has the code changed" in python("eval.py", "runs/first").err
 
     again = ["runs/first/code/1/train.py", "--config", "runs/first/config.yaml", f"run.dir={tmp_path / 'again'}"]

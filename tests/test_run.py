@@ -15,6 +15,7 @@ from tests.support.launches import FSDP, here, words
 from accelerate_template import RunError, UserError, load_config, load_task
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_and_writes_its_folder(run):
     result = train(run).ok()
     found = summary(run)
@@ -33,6 +34,7 @@ def test_clipping_and_the_ema_can_be_turned_off(run):
     assert not (run / "ema.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_evaluation_is_outside_the_timer(run):
     train(run, TOY, "train.steps=2", "eval.every=1", "task.eval_seconds=0.5", "task.step_seconds=0.05").ok()
     found = summary(run)
@@ -40,6 +42,7 @@ def test_evaluation_is_outside_the_timer(run):
     assert found["train_seconds"] + found["eval_seconds"] <= found["wall_seconds"]
 
 
+@pytest.mark.slow
 def test_how_often_a_run_looks_at_itself_changes_nothing(tmp_path):
     noisy = [TOY, "model.dropout=0.2", "task.augment=true"]
     train(tmp_path / "a", *noisy).ok()
@@ -49,6 +52,7 @@ def test_how_often_a_run_looks_at_itself_changes_nothing(tmp_path):
     assert "aten::addmm" in (tmp_path / "b" / "trace.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize(
     ("mistake", "words"),
@@ -97,6 +101,7 @@ def test_a_fault_shows_after_the_first_step_and_leaves_nothing(fault, told, run,
     assert not run.exists() and "step 1 " not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_train_can_be_called_again_and_leaves_the_caller_as_it_was(tmp_path):
     def handlers_and_draws():
         handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]

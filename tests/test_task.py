@@ -52,6 +52,7 @@ def test_bad_use_of_a_share_is_named(fault, told, run):
         here(run, SelfTaught, *ROLLOUTS, f"task.fault={fault}")
 
 
+@pytest.mark.slow
 def test_a_reference_has_the_first_weights_also_of_another_run_and_is_stored_once(run, tmp_path):
     here(parent := tmp_path / "parent", Blocks)
     found = here(run, Anchored, f"train.init_from={parent}", "checkpoint.keep_every=6")

@@ -32,6 +32,7 @@ def run_here(source, run, idiom, *more, **names):
     return names["train"](load_config(overrides=words(idiom, "train.micro_batch_size=5", f"run.dir={run}", *more)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -70,6 +71,12 @@ def test_an_edit_that_is_right(old, new, run, capsys):
         ("loss.backward()", "loss.backward(); optimizer.zero_grad()", "would drop earlier micro-batches"),
         ("loss.backward()", "loss.backward(); break", "after the last micro-batch|must run to its end"),
         ("threshold = clipper.clip_gradients", "threshold = None", "did not call clip_gradients"),
+        (
+            "threshold = clipper ... optimizer.step()",
+            "optimizer.step()\nthreshold = clipper.clip_gradients()",
+            "after optimizer.step",
+        ),
+        ("optimizer.step()", "optimizer.zero_grad(); optimizer.step()", "just before optimizer.step"),
         ("optimizer.step()", "pass", "did not call optimizer.step"),
         ("ema.update(", "pass", "did not call ema.update"),
         ("task.after_step(", "pass", "did not call task.after_step"),
@@ -98,6 +105,7 @@ def test_a_backward_pass_of_ones_own_gets_a_warning(run, capsys):
     assert capsys.readouterr().err.count("did not start from the loss of run.loss") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("line", "step"), [("if run.evaluation_is_due():", 3), ("adjust_lr(progress.tick)", 4)])
 def test_leaving_the_loop_early_saves_a_run_that_goes_on(line, step, run):
     source = edited(line, f"if progress.step == {step}:\n    break\n{line}")

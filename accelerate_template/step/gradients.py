@@ -317,7 +317,7 @@ class GradientAccumulator:
             self._has_warned = True
             warn(
                 "`gather` sees one micro-batch of each process, not the whole batch, so train.micro_batch_size "
-                "changes this loss. Leave it unset, and add processes if memory runs out."
+                "changes a loss that uses those rows. If so, leave it unset, and add processes if memory runs out."
             )
 
     def state_dict(self) -> dict[str, Any]:
@@ -398,7 +398,7 @@ class NonFiniteGuard:
             )
             error.first_step = max(1, step + 2 - self.bad_steps)
             raise error
-        warn(f"step {step + 1}: the {what} is not finite, so the update is skipped")
+        warn(f"step {step + 1}: the {what} is not finite, so the update is skipped. run.replay={step + 1} shows why")
 
     def _lower_scale(self, step: int, items_per_example: float) -> None:
         """The first scale is meant for a mean, but multiplies a loss that is summed over an example's items."""

@@ -4,6 +4,7 @@
 """
 
 import copy
+import functools
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -410,10 +411,16 @@ class Loop:
         watched += [(self.model, "forward")] if self._has_wrapper else []
         watched += [(self.parts.ema, "update")] if self.parts.ema else []
         for optimizer, clipper in zip(self.parts.optimizers, self.parts.clippers, strict=True):
-            watched += [(optimizer, "zero_grad"), (optimizer, "step")] + [(clipper, "clip_gradients")] * bool(clipper)
+            watched += [(optimizer, "zero_grad")] + [(clipper, "clip_gradients")] * bool(clipper)
+            self._calls.watch(optimizer, "step", before=functools.partial(self._require_gradients, optimizer))
         for owner, method in watched:
             self._calls.watch(owner, method)
         self._calls.watch_gradients(self.task.parameters(), lambda: self.gradients.is_in_backward)
+
+    def _require_gradients(self, optimizer: PhaseOptimizer) -> None:
+        has_none = all(parameter.grad is None for parameter in optimizer.parameters())
+        if has_none and optimizer in self.results and self.can_update:
+            raise checks.wrong_step("called optimizer.zero_grad just before optimizer.step, so the weights do not move")
 
     @property
     def _has_wrapper(self) -> bool:
@@ -442,6 +449,8 @@ class Loop:
                 calls.require(
                     clipper, "clip_gradients", "clip_gradients", f"clip.mode={config.clip.mode} has no effect"
                 )
+            if calls.is_out_of_order((clipper, "clip_gradients"), (optimizer, "step")):
+                raise checks.wrong_step("called clip_gradients after optimizer.step, where it has no effect")
         if self.has_updated:
             self._checks_calls = False
             if config.ema.decay is not None:

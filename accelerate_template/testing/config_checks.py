@@ -25,7 +25,7 @@ from .launching import Result, curve, outcome, rows, script, start, summary, tra
 
 QUIET = ["log.every=1", "wandb.mode=disabled"]
 ON_CPU = [*QUIET, "train.precision=fp32", "train.compile=false"]
-FEWEST_STEPS, MOST_STEPS, SECONDS_A_RUN, SECONDS_TO_LEARN = 5, 300, 4.0, 15.0
+FEWEST_STEPS, MOST_STEPS, SECONDS_TO_LEARN = 5, 300, 15.0
 OUT_OF_REACH = r"error: .*(no such file|cannot read the (model|tokenizer)|No module named '[^.]*').*"
 IF_MEANT = "If this is meant, set `depends_on_layout = True` in the task."
 
@@ -36,7 +36,7 @@ def check_exactness(folder: Path, settings: Sequence[str]) -> None:
     if missing := re.search(OUT_OF_REACH, probe.err):
         pytest.skip(missing[0])
     probe.ok()
-    steps = _steps_in(SECONDS_A_RUN, folder / "probe", MOST_STEPS)
+    steps = _steps_in(float(os.environ.get("SECONDS_A_RUN", 4)), folder / "probe", MOST_STEPS)
     longer = [*settings, *ON_CPU, f"train.steps={steps}", f"eval.every={steps // 2}"]
     if problem := _resume_problem(folder, longer, steps):
         pytest.fail(problem)

@@ -26,10 +26,10 @@ from ..project import project_root
 
 ROOT = project_root()
 BIN = Path(sys.executable).parent
-HAS_GPU = torch.cuda.is_available()
+HAS_GPU = torch.cuda.device_count() > 0  # `is_available` would start CUDA, which does not survive a fork
 TIMED = ("speed/", "train_seconds", "memory/")  # the log's keys that differ between equal runs
 DERIVED = {"grad_norm_max", "grad_norm_max_step", "clip_share"}  # from grad_norm; earlier releases lack them
-# Each process is forked from one that has done the slow imports.
+# Each process on the CPU is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
 OPTIONAL = {"readers": ["datasets"], "chat": ["peft", "transformers.generation.utils"]}  # by the folder that uses them
 PRELOADED = ["accelerate", "torch._dynamo", __name__]
@@ -109,7 +109,8 @@ class Job:
         for rank in range(processes or 0):
             place = {**group, "RANK": str(rank), "LOCAL_RANK": str(rank)} if processes != 1 else {}
             own = {"ACCELERATE_USE_CPU": "true", **place, **variables}
-            self.ranks.append(SERVER.Process(target=_become, args=(ROOT, words, own, cwd, self.logs)))
+            context: Any = SERVER if own["ACCELERATE_USE_CPU"] == "true" else multiprocessing.get_context("spawn")
+            self.ranks.append(context.Process(target=_become, args=(ROOT, words, own, cwd, self.logs)))
             self.ranks[-1].start()
         Job.started.append(self)
 

@@ -29,6 +29,7 @@ def with_a_new_template(tmp_path, *more):
     return settings_for(tmp_path, f"task.chat_template={tmp_path / 'mine.jinja'}", *more, records=records, style=None)
 
 
+@pytest.mark.slow
 def test_a_model_that_learnt_a_new_end_mark_stops_at_it(run, tmp_path):
     finetune(run, *with_a_new_template(tmp_path, "train.steps=60", "eval.every=60"))
     model, tokenizer = opened(run / "pretrained")
@@ -37,6 +38,7 @@ def test_a_model_that_learnt_a_new_end_mark_stops_at_it(run, tmp_path):
     assert tokenizer.decode(answer) == "CD<eot>"
 
 
+@pytest.mark.slow
 def test_what_would_not_stop_is_told_before_training(run, tmp_path, capsys):
     finetune(run, *with_a_new_template(tmp_path, "task.lora_rank=2", "train.steps=1"))
     assert "does not stop at <eot>" in capsys.readouterr().err
@@ -44,6 +46,7 @@ def test_what_would_not_stop_is_told_before_training(run, tmp_path, capsys):
     assert "ends a turn with no special token" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("targets", ["q_proj,v_proj,lm_head", "embed_tokens"])
 def test_adapters_on_tied_embeddings_merge_into_the_trained_model(targets, run, tmp_path):
     val = write_lines(tmp_path / "val.jsonl", sums(45)[40:])
@@ -54,6 +57,7 @@ def test_adapters_on_tied_embeddings_merge_into_the_trained_model(targets, run, 
     )
 
 
+@pytest.mark.slow
 def test_a_later_export_leaves_nothing_of_the_earlier_one(run, tmp_path):
     val = write_lines(tmp_path / "val.jsonl", sums(45)[40:])
     settings = settings_for(tmp_path, "task.lora_rank=2", f"data.val_path={val}")

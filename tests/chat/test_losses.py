@@ -6,6 +6,7 @@ from tests.support.chats import ARCHITECTURES, chat, sums, task_for
 from accelerate_template.chat import losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_loss_and_gradients_are_those_of_the_plain_padded_forward(architecture, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 1)  # so that there are several chunks

@@ -40,6 +40,7 @@ def test_bad_yaml_is_refused_with_its_cause(text, message, tmp_path):
         read(tmp_path, text)
 
 
+@pytest.mark.slow
 @given(st.text() | st.sampled_from(["1e3", "null", "no", "010", "", "<<"]) | st.floats(allow_nan=False) | st.integers())
 def test_a_saved_value_reads_back_the_same(tmp_path, value):
     utils.save_config({"key": value}, tmp_path)

@@ -10,6 +10,7 @@ from accelerate_template import UserError
 from accelerate_template.store.checkpoint import Checkpoint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "is_read_again"),
     [(["task.kind=saved"], False), (["task.kind=plain", "task.acts=false"], True), (["task.kind=batches"], True)],
@@ -49,10 +50,12 @@ def test_rollouts_are_dealt_out_in_epochs_and_count_as_the_budget(run):
     assert curve(run, "lr")[0] == 0.025 and set(curve(run, "lr")[4:]) == {0.05}
 
 
+@pytest.mark.slow
 def test_the_rest_of_a_rollout_can_be_skipped_and_the_last_may_be_empty(run):
     assert here(run, SelfTaught, *ROLLOUTS, "task.skip_at=0", "task.sizes=[7,0,1,0]")["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_rollout_resumes_at_every_step_with_the_same_bits(run, tmp_path):
     here(tmp_path / "unbroken", SelfTaught, *ROLLOUTS, "task.skip_at=8")
     while here(run, SelfTaught, *ROLLOUTS, "task.skip_at=8", "run.time_limit=0.001")["status"] == "stopped":

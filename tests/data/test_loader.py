@@ -14,6 +14,7 @@ from accelerate_template.data.splits import training_loader
 from accelerate_template.task import build_task
 
 
+@pytest.mark.slow
 def test_an_order_holds_with_epochs_workers_processes_and_a_resume(run, tmp_path):
     settings = words(algorithms.Weighted, "train.epochs=20")
     assert here(tmp_path / "one", algorithms.Weighted, "train.epochs=20")["step"] == 20 * 30 / BATCH
@@ -24,12 +25,14 @@ def test_an_order_holds_with_epochs_workers_processes_and_a_resume(run, tmp_path
     assert_close(run, tmp_path / "one", 1e-6)
 
 
+@pytest.mark.slow
 def test_batches_of_any_shape_reach_the_device(run, tmp_path):
     script("tests/support/pretend_gpu.py", "train.py", TOY, task("OddBatches"), f"run.dir={run}").ok()
     train(tmp_path / "cpu", TOY, task("OddBatches")).ok()
     assert_close(run, tmp_path / "cpu", 1e-3)
 
 
+@pytest.mark.slow
 def test_a_curriculum_is_the_same_with_workers_and_after_a_resume(tmp_path):
     here(tmp_path / "unbroken", idioms.Curriculum)
     assert train(tmp_path / "resumed", *words(idioms.Curriculum), env={"KILL_AT": "11"}).statuses == [-9]
@@ -46,6 +49,7 @@ def test_a_batch_larger_than_an_epoch_is_the_epoch(run, capsys):
     assert "all 48 examples" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_moved_from_two_to_three_to_one_sees_each_example_once(run, tmp_path):
     for processes, limit in [(2, 0.001), (3, 0.001), (1, "null")]:
         train(run, TOY, "train.epochs=1", f"task.notes={tmp_path}", f"run.time_limit={limit}", processes=processes).ok()

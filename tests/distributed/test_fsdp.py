@@ -17,6 +17,7 @@ from accelerate_template import load_config, load_task
 from accelerate_template.task import build_task
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="find_unused_parameters needs torch 2.13")
 def test_processes_may_use_different_parameters(run, tmp_path):
     settings = words(large.Routed, "train.batch_size=12", "distributed.find_unused_parameters=true", FSDP)
@@ -25,6 +26,7 @@ def test_processes_may_use_different_parameters(run, tmp_path):
     assert curve(run) == pytest.approx(curve(tmp_path / "one"), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_two_by_two_hsdp_gives_the_losses_norms_and_ema_of_one_process(run, tmp_path):
     train(tmp_path / "one", TOY, "train.steps=20").ok()
     for limit in ("0.001", "null"):
@@ -34,6 +36,7 @@ def test_two_by_two_hsdp_gives_the_losses_norms_and_ema_of_one_process(run, tmp_
     train(tmp_path / "three", TOY, FSDP, "distributed.replicas=2", processes=3).refused("distributed.replicas")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [algorithms.SingleGAN, large.SingleUnfreezing])
 def test_phases_and_unfreezing_work_under_the_bf16_policy(task, run, tmp_path):
     train(tmp_path / "plain", *words(task)).ok()
@@ -45,6 +48,7 @@ def test_phases_and_unfreezing_work_under_the_bf16_policy(task, run, tmp_path):
     assert task is algorithms.SingleGAN or set(curve(run, "train/bytes")) == {2}
 
 
+@pytest.mark.slow
 def test_recomputing_updates_buffers_once_and_changes_no_weight(tmp_path):
     for flag in ("true", "false"):
         found = here(tmp_path / flag, idioms.Normed, f"distributed.activation_checkpointing={flag}")
@@ -52,6 +56,7 @@ def test_recomputing_updates_buffers_once_and_changes_no_weight(tmp_path):
     assert outcome(tmp_path / "true") == outcome(tmp_path / "false")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("idiom", "told"),
     [
@@ -65,6 +70,7 @@ def test_what_fsdp_cannot_do_is_refused_by_name(idiom, told, run):
     assert run.exists() == (idiom is idioms.LaterModule)  # which had a checkpoint by then
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idiom", [idioms.Unfreezing, idioms.Scheduler, idioms.ExtraState])
 def test_idioms_hold_under_fsdp(idiom, run):
     for limit in ("0.001", "null"):
@@ -72,6 +78,7 @@ def test_idioms_hold_under_fsdp(idiom, run):
     assert_like_a_plain_loop(run)
 
 
+@pytest.mark.slow
 def test_fsdp_matches_the_plain_loop_with_half_of_the_state_on_each_rank(plain, run, tmp_path):
     settings = ["distributed.fsdp=true", "distributed.activation_checkpointing=true", "train.micro_batch_size=16"]
     train(run, TOY, *settings, f"task.notes={tmp_path}", processes=2).ok()
@@ -81,6 +88,7 @@ def test_fsdp_matches_the_plain_loop_with_half_of_the_state_on_each_rank(plain, 
     assert [noted(tmp_path, "held", rank)[-1] for rank in (0, 1)] == [[summary(run)["params"] / 2] * 2] * 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_fsdp_ddp_and_one_process(plain, run):
     for processes, fsdp in [(2, True), (1, False), (2, True), (3, True), (2, False)]:
         train(run, TOY, f"distributed.fsdp={fsdp}", "run.time_limit=0.001", processes=processes).ok()

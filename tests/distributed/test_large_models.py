@@ -16,6 +16,7 @@ from accelerate_template.chat import models
 from accelerate_template.distributed import large_models
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "setting"), [(3, "seed=0"), (4, "distributed.replicas=2"), (2, "task.peeks=true")]
 )

@@ -54,11 +54,13 @@ def test_machines_whose_restart_counts_differ_meet_again_in_the_launchers_store(
     assert summary(run)["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_others_wait_for_preparation_longer_than_the_timeout(run):
     train(run, TOY, "train.steps=1", "task.prepare_seconds=6", "distributed.timeout=5", processes=2).ok()
     assert summary(run)["world_size"] == 2
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_arrives_is_named(run):
     result = train(run, TOY, "distributed.timeout=2", processes=2, env={"WORLD_SIZE": "3"})
     result.refused("rank 2 of 3 did not arrive", status=1)

@@ -40,6 +40,7 @@ def test_an_nccl_error_keeps_its_cause():
     assert "no space in /dev/shm" in failure.cause and "frame" not in failure.cause and "network" not in failure.cause
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGQUIT", "SIGUSR2", "SIGXCPU"])
 def test_each_signal_that_ends_a_process_saves_first(name, run):
     job = start(run, *ENDLESS).reach(run, 3)
@@ -81,6 +82,7 @@ def test_a_signal_during_the_imports(name, status, run):
     assert not run.exists() if status else (summary(run)["status"], summary(run)["step"]) == ("stopped", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 0), ("SIGINT", 1), ("SIGUSR1", 1)])
 def test_a_signal_to_one_rank_and_its_workers_stops_all(name, rank, run):
     job = start(run, *ENDLESS, processes=2).reach(run, 3)
@@ -102,6 +104,7 @@ def test_a_signal_to_the_launcher_saves_and_prints_the_command_that_continues(co
     assert shlex.join(words) in job.wait().out
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_quits_at_once_but_not_a_double_one(run):
     job = start(run, TOY, env={"TROUBLE": "hang"}).reach(run, 20)
     time.sleep(0.5)
@@ -112,6 +115,7 @@ def test_a_second_ctrl_c_quits_at_once_but_not_a_double_one(run):
     assert job.wait(20).statuses == [130]
 
 
+@pytest.mark.slow
 def test_the_time_limit_is_for_one_launch(run):
     for launch in (1, 2):
         train(run, *ENDLESS, "run.time_limit=3s").ok()
@@ -119,6 +123,7 @@ def test_the_time_limit_is_for_one_launch(run):
         assert summary(run)["wall_seconds"] >= 3 * launch - 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", ["0", "1"])
 def test_an_exception_on_one_rank_ends_all_with_the_cause(rank, run):
     result = start(run, TOY, processes=3, env={"TROUBLE": "exception", "IN_RANK": rank}).wait(60)
@@ -130,11 +135,13 @@ def test_out_of_memory_names_the_micro_batch_size(run):
     train(run, TOY, env={"TROUBLE": "memory"}).refused("train.micro_batch_size", status=1)
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_gives_a_timeout(run):
     result = train(run, TOY, "distributed.timeout=5", processes=2, env={"TROUBLE": "hang", "IN_RANK": "1"})
     result.refused("lost contact", "distributed.timeout", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs Linux")
 def test_a_disk_that_takes_no_more_ends_every_rank_and_loses_nothing(run, tmp_path):
     settings = [TOY, "model.width=128", "task.step_seconds=0.02"]

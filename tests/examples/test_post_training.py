@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import train as train_py
 from tests.launching import assert_close, curve, outcome, rows, start, summary, train
-from tests.support.chats import chat, settings_for
+from tests.support.chats import chat, settings_for, write_lines
 from tests.support.launches import FSDP
 
 from accelerate_template import RunError, UserError, evaluate_run, load_config, load_task
@@ -86,6 +86,7 @@ def test_dpos_loss_and_gradients_are_the_papers(weights, tmp_path):
     assert_same_loss(task, pairs, torch.stack(losses).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", LORA)
 def test_dpo_starts_at_ln_2_also_after_fine_tuning_and_learns(weights, run, tmp_path):
     here(tmp_path / "tuned", ["--config=configs/finetune.yaml", *settings_for(tmp_path, LORA[weights])])
@@ -142,11 +143,12 @@ def test_grpos_loss_and_gradients_are_the_papers_as_a_mean_over_tokens(weights, 
 @pytest.mark.slow
 @pytest.mark.parametrize("weights", LORA)
 def test_grpo_samples_the_same_completions_on_any_layout_and_each_process_makes_half(weights, tmp_path):
-    notes, settings = {}, grpo(tmp_path, LORA[weights], "eval.every=99")
+    held_out = write_lines(tmp_path / "val.jsonl", [row | {"is_held_out": True} for row in QUESTIONS[:3]])
+    notes, settings = {}, grpo(tmp_path, LORA[weights], "eval.every=99", f"data.val_path={held_out}")
     for name, processes, layout in [("one", 1, "seed=0"), ("ddp", 2, "distributed.overlap=true"), ("fsdp", 2, FSDP)]:
         (folder := tmp_path / f"{name}-notes").mkdir()
         train(tmp_path / name, *settings, layout, processes=processes, env={"NOTES": str(folder)}).ok()
-        notes[name] = [file.read_text().splitlines()[: 36 // processes] for file in sorted(folder.iterdir())]
+        notes[name] = [file.read_text().splitlines() for file in sorted(folder.iterdir())]
     for name in ("ddp", "fsdp"):
         assert np.concatenate(np.reshape(notes[name], (2, 3, 6)), 1).flatten().tolist() == notes["one"][0]
         assert_close(tmp_path / name, tmp_path / "one", 1e-3)

@@ -69,6 +69,7 @@ def test_muons_update_is_near_the_orthogonal_factor():
     assert torch.linalg.matrix_norm(orthogonalise(matrix) - left @ right, 2) < 0.35
 
 
+@pytest.mark.slow
 def test_lm_evaluates_every_character_but_the_first_and_prints_samples(run, tmp_path):
     text = "12 and 12 make 24?\n" * 9
     (tmp_path / "val.txt").write_text(text)
@@ -85,6 +86,7 @@ def test_lm_evaluates_every_character_but_the_first_and_prints_samples(run, tmp_
     assert len(list(csv.DictReader((tmp_path / "out.csv").open(newline="")))) == 9
 
 
+@pytest.mark.slow
 def test_lm_runs_as_it_stands_and_takes_a_tokenizer(run, tmp_path):
     stand_ins.finetune(tmp_path)
     train(run, LM, f"task.tokenizer={tmp_path / 'tiny'}", "train.steps=5", "data.val_fraction=0.01").ok()
@@ -92,6 +94,7 @@ def test_lm_runs_as_it_stands_and_takes_a_tokenizer(run, tmp_path):
     assert load_task(run).tokenizer.size == 257 and curve(run, "val/loss")[-1] < math.log(257)
 
 
+@pytest.mark.slow
 def test_lm_with_muon_streams_and_shards(tmp_path):
     settings = [LM, *stand_ins.lm(tmp_path), "train.steps=6", "data.streaming=true", "data.shuffle_buffer=150"]
     train(tmp_path / "one", *settings).ok()
@@ -99,6 +102,7 @@ def test_lm_with_muon_streams_and_shards(tmp_path):
     assert curve(tmp_path / "two", "val/loss") == pytest.approx(curve(tmp_path / "one", "val/loss"), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["text", "parquet"])
 def test_a_stream_gives_the_same_bits_with_workers(form, tmp_path):
     (data := tmp_path / "data").mkdir()
@@ -154,6 +158,7 @@ def test_finetuning_lowers_the_loss_that_transformers_computes_for_the_export(ru
     assert (tmp_path / "out.csv").read_text().startswith("prompt,response,prediction")
 
 
+@pytest.mark.slow
 def test_sac_killed_in_an_episode_ends_with_the_bits_of_an_unbroken_run(run, tmp_path):
     settings = [SAC, *stand_ins.sac(tmp_path), "train.steps=400", "checkpoint.every=70", "log.every=10"]
     train(tmp_path / "unbroken", *settings).ok()
@@ -176,6 +181,7 @@ def test_sacs_policy_has_the_density_that_torch_gives(tmp_path):
     train(tmp_path / "run", SAC, "task.environment=CartPole-v1").refused("continuous")
 
 
+@pytest.mark.slow
 def test_flow_learns_to_draw_each_class_from_the_model_and_from_the_ema(run, tmp_path):
     for name, colour in [("blue", (0, 0, 255)), ("red", (255, 0, 0))]:
         (tmp_path / "images" / name).mkdir(parents=True)
@@ -195,6 +201,7 @@ def test_an_optimizer_without_a_rate_trains(run):
     assert curve(run, "val/loss")[-1] < curve(run, "val/loss")[0]
 
 
+@pytest.mark.slow
 def test_a_growing_context_stays_compiled_in_real_numbers(tmp_path):
     task = build_task(
         load_config(["configs/lm.yaml"], [*stand_ins.lm(tmp_path), "task.first_context=8", "model.depth=1"])

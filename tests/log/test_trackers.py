@@ -65,6 +65,7 @@ def places(server):
     return {(each["entity"], each["project"], each["name"]) for each in runs if each.get("project")}
 
 
+@pytest.mark.slow
 def test_wandb_goes_offline_by_itself_and_holds_one_whole_curve_after_a_resume(run):
     env = {"WANDB_MODE": None}
     train(run, TOY, "run.time_limit=0.001", env=env).ok()
@@ -126,6 +127,7 @@ def test_the_command_wandb_disabled_is_obeyed(server, run, tmp_path):
     assert not server.sent and not (run / "wandb").exists()
 
 
+@pytest.mark.slow
 def test_pictures_and_text_reach_the_folder_tensorboard_and_the_report_across_a_kill(run, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -154,6 +156,7 @@ def test_pictures_and_text_reach_the_folder_tensorboard_and_the_report_across_a_
     assert page.count("data:image/png") == 4 and "&lt;b&gt;step 16" in page and "<b>" not in page
 
 
+@pytest.mark.slow
 def test_a_tasks_own_wandb_log_loses_none_of_our_rows(run):
     train(run, *words(algorithms.Drawing), env={"WANDB_MODE": "offline", "OWN_LOG": "1"}).ok()
 
@@ -168,6 +171,7 @@ def test_a_tasks_own_wandb_log_loses_none_of_our_rows(run):
     assert len(list(run.glob("wandb/latest-run/files/media/images/val/picture*.png"))) == 6
 
 
+@pytest.mark.slow
 def test_wandb_dying_costs_a_warning(run):
     job = start(run, TOY, "task.step_seconds=0.05", "wandb.mode=offline").reach(run, 3)
     services = [process for process in job.family() if "wandb" in process.name()]

@@ -67,6 +67,7 @@ def cells(path, **options):
     return [record.cells for record in Source(str(path), **options)]
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(["csv", "csv", "tsv", "jsonl", "json", "parquet", "xlsx"]),
     st.sampled_from(",;\t|"),
@@ -288,12 +289,14 @@ def test_what_may_be_a_misread_gets_a_note(tmp_path, capsys):
         assert words in said
 
 
+@pytest.mark.slow
 def test_a_common_value_that_shows_late_is_kept_and_many_classes_train(tmp_path):
     rows = [[f"k{n % 6000}" if n < 140_000 else "late", f"c{n % 6000}"] for n in range(170_000)]
     task = task_of(tmp_path / "t.csv", as_text([["kind", "label"], *rows]))
     assert "late" in task.assets["categorical"][0]["values"] and len(task.classes) == 6000
 
 
+@pytest.mark.slow
 def test_thirty_rows_are_learnt(run, tmp_path):
     rows = [[area, 3 * area] for area in np.linspace(300, 3000, 30)]
     (tmp_path / "t.csv").write_text(as_text([["area", "price"], *rows]))
@@ -302,6 +305,7 @@ def test_thirty_rows_are_learnt(run, tmp_path):
     assert all(words in said for words in ["30 rows", "price, as regression", "numeric     area", "train 24, val 6"])
 
 
+@pytest.mark.slow
 def test_a_large_table_is_evaluated_on_a_sample_until_the_end(run, tmp_path):
     (tmp_path / "t.csv").write_text(as_text([["x", "label"], *([n, n % 2] for n in range(60_000))]))
     train(run, f"data.path={tmp_path / 't.csv'}", "train.steps=2", "eval.every=1", "optim.lr=0").ok()
@@ -309,6 +313,7 @@ def test_a_large_table_is_evaluated_on_a_sample_until_the_end(run, tmp_path):
     assert summary(run)["val_count"] == 12_000 and sampled != whole and round(sampled * 10_000, 2).is_integer()
 
 
+@pytest.mark.slow
 def test_predictions_keep_every_row_and_column_and_replace_nothing(run, tmp_path):
     (tmp_path / "t.csv").write_text(as_text(flats()), "utf-8")
     train(run, f"data.path={tmp_path / 't.csv'}", "train.steps=20").ok()
@@ -330,6 +335,7 @@ def test_predictions_keep_every_row_and_column_and_replace_nothing(run, tmp_path
     assert (tmp_path / "late.csv").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_more_rows_move_the_hold_out_aloud_and_shared_rows_are_told(run, tmp_path):
     (table := tmp_path / "t.csv").write_text(as_text(flats(40)), "utf-8")
     settings = [f"data.path={table}", "train.steps=3"]

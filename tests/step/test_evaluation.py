@@ -22,6 +22,7 @@ def test_a_ramp_reaches_the_ema_and_eval(run):
             assert found[f"{prefix}/is_ema"] == (prefix == "val_ema")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idiom", [idioms.Noisy, idioms.Switching, idioms.OwnTrain, idioms.SplitOnce])
 def test_how_often_a_run_evaluates_changes_no_bit(idiom, tmp_path):
     for every in (1, 99):
@@ -55,6 +56,7 @@ def test_evaluate_is_not_tried_when_the_first_evaluation_is_near(run, capsys):
     assert capsys.readouterr().out.count("evaluating\n") == STEPS
 
 
+@pytest.mark.slow
 def test_a_collected_auroc_is_scikit_learns_on_each_split(run):
     train(run, *words(algorithms.Ranked, "eval.splits=[val,other]", "eval.batch_size=9"), processes=2).ok()
     for weights, suffix in [("final", ""), ("ema", "_ema")]:
@@ -82,6 +84,7 @@ def test_a_run_that_patience_ends_is_evaluated_whole(run):
     assert curve(run, "val/rows") == [10, 37]
 
 
+@pytest.mark.slow
 def test_the_test_split_of_the_default_task(run, tmp_path):
     with open("data/digits.csv") as file:
         (tmp_path / "test.csv").write_text("".join(file.readlines()[:51]))
@@ -92,6 +95,7 @@ def test_the_test_split_of_the_default_task(run, tmp_path):
     assert found["test/loss"] == evaluate_run(run, overrides=[f"data.path={tmp_path / 'test.csv'}"])["val/loss"]
 
 
+@pytest.mark.slow
 def test_training_without_validation(run, tmp_path):
     here(run, idioms.Ramp, "eval.splits=[]")
     here(tmp_path / "with", idioms.Ramp)
@@ -100,12 +104,14 @@ def test_training_without_validation(run, tmp_path):
     assert "Ranked by the last train/loss" in script("report.py", run).ok().out
 
 
+@pytest.mark.slow
 def test_a_rate_falls_on_a_plateau_alike_on_all_processes_and_across_a_kill(run):
     assert -9 in train(run, *words(algorithms.Plateau), processes=2, env={"KILL_AT": "13"}).statuses
     train(run, *words(algorithms.Plateau), processes=2).ok()
     assert curve(run, "lr") == [0.05] * 9 + [0.025] * 6 + [0.0125]  # no gain after the first evaluation, at step 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["branch", "resume"])
 def test_the_best_score_and_patience_belong_to_their_data(how, run, tmp_path):
     def launch(folder, data, *more):

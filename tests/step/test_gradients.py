@@ -22,6 +22,7 @@ from accelerate_template.task import build_task
 WHOLE_BATCH = [algorithms.Contrastive, algorithms.Terms, algorithms.GatheredTerm]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "fsdp"), [(1, False), (2, False), (3, False), (3, True)])
 def test_gathered_rows_and_terms_give_the_whole_batchs_loss(processes, fsdp, tmp_path):
     runs = [
@@ -58,6 +59,7 @@ def test_micro_batches_under_gather_are_told(run, capsys):
     assert capsys.readouterr().err.count("train.micro_batch_size changes this loss") == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_goes_over_to_fp16_starts_with_a_high_loss_scale(run, tmp_path):
     shutil.copytree(ROOT / "tests/releases/v0_1/runs/one-stopped", released := tmp_path / "released")
     train(run, TOY, "run.time_limit=0.001").ok()
@@ -69,12 +71,14 @@ def test_a_run_that_goes_over_to_fp16_starts_with_a_high_loss_scale(run, tmp_pat
         )
 
 
+@pytest.mark.slow
 def test_steps_without_a_gradient_do_not_pull_autoclip_to_zero(run):
     here(run, idioms.Mostly, "clip.mode=auto", "train.steps=60", "eval.every=99")
     norms = [norm for norm in curve(run, "grad_norm") if norm]
     assert len(norms) == 15 and curve(run, "clip_threshold")[-1] == np.percentile(norms, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2, 3])
 @pytest.mark.parametrize("micro_batch", [7, 16])
 def test_processes_and_micro_batches_match_the_plain_loop(processes, micro_batch, plain, run):
@@ -82,6 +86,7 @@ def test_processes_and_micro_batches_match_the_plain_loop(processes, micro_batch
     assert_plain(run, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_idle_ranks_and_fully_masked_batches_change_nothing(fsdp, tmp_path):
     settings = [TOY, "train.batch_size=2", "task.augment=true", "eval.every=40"]
@@ -91,6 +96,7 @@ def test_idle_ranks_and_fully_masked_batches_change_nothing(fsdp, tmp_path):
     assert_close(tmp_path / "three", tmp_path / "one", 1e-4)
 
 
+@pytest.mark.slow
 def test_fp16_skips_overflows_quietly_and_resumes_its_loss_scale(tmp_path):
     settings = [TOY, "train.precision=fp16", "train.max_bad_steps=1"]
     assert train(tmp_path / "unbroken", *settings).ok().err == ""
@@ -109,6 +115,7 @@ def test_a_compiled_runs_checkpoint_continues_uncompiled(plain, run):
     assert load_file(run / "model.safetensors").keys() == Net().state_dict().keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [8, 64])
 def test_a_step_that_does_not_log_makes_one_read_and_one_collective(width, tmp_path):
     (tmp_path / "count.py").write_text("""
@@ -136,6 +143,7 @@ runpy.run_path("train.py", run_name="__main__")
         assert set(result.err.splitlines()) == {f"1 {processes - 1}"}
 
 
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_touches_nothing_on_any_rank(run):
     result = train(run, TOY, "task.nan_from=0.5", "task.nan_to=0.55", processes=2).ok()
     assert [row["step"] for row in rows(run) if row["train/loss"] is None] == [21, 22]
@@ -144,6 +152,7 @@ def test_a_step_that_is_not_finite_touches_nothing_on_any_rank(run):
     assert len(Checkpoint(last).read("clipper")["history"]) == Checkpoint(last).read("ema")["_extra_state"] == 38
 
 
+@pytest.mark.slow
 def test_many_such_steps_end_the_run_and_spare_the_last_good_checkpoint(run):
     settings = [TOY, "task.nan_from=0.5", "checkpoint.every=2"]
     train(run, *settings, processes=2).refused("10 steps in a row", status=1)

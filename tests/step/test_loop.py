@@ -38,6 +38,7 @@ def on_two(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idiom", LIKE_A_PLAIN_LOOP)
 def test_an_idiom_trains_as_in_a_plain_loop_and_eval_repeats_it(idiom, run, capsys):
     found = here(run, idiom, "train.micro_batch_size=5")
@@ -60,6 +61,7 @@ def test_idioms_hold_on_two_processes_and_across_a_kill(on_two, tmp_path):
         assert curve(one, "val/loss") == pytest.approx(curve(on_two / "unbroken" / one.name, "val/loss"), rel=1e-9)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     widths=st.lists(st.integers(3, 9), min_size=1, max_size=3),

@@ -50,6 +50,7 @@ def test_biases_and_norm_weights_do_not_decay():
     assert [(len(group["params"]), group["weight_decay"]) for group in optimizer.param_groups] == [(1, 0.5), (3, 0)]
 
 
+@pytest.mark.slow
 def test_another_batch_size_under_epochs_keeps_the_schedule_at_the_share_done(run):
     settings = [TOY, "train.epochs=4", "schedule.kind=linear", "schedule.warmup=0", "optim.lr=0.01"]
     for _ in range(3):
@@ -58,6 +59,7 @@ def test_another_batch_size_under_epochs_keeps_the_schedule_at_the_share_done(ru
     assert curve(run, "lr")[3:] == pytest.approx([0.01 * (1 - (87 + 203 * step) / 812) for step in range(4)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "setting"), [(1, "seed=0"), (2, "train.micro_batch_size=5"), (2, "distributed.fsdp=true")]
 )
@@ -84,6 +86,7 @@ def test_phases_work_in_mixed_precision_and_compiled(setting, run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_branch_scales_the_tasks_own_schedule_and_can_turn_ours_off(tmp_path):
     here(tmp_path / "own", idioms.Halving, "checkpoint.keep_every=6")
     here(tmp_path / "lower", idioms.Halving, f"run.branch_from={tmp_path}/own/checkpoints/step-6", "optim.lr=0.001")
@@ -106,6 +109,7 @@ def test_an_optimizer_with_eval_is_evaluated_and_exported_there(run):
     assert evaluate_run(run, "best")["val/loss"] == found["best"]["value"]
 
 
+@pytest.mark.slow
 def test_an_own_scheduler_is_named_and_the_logged_rate_is_the_one_used(tmp_path, capsys):
     here(tmp_path / "overwritten", idioms.Scheduler, "schedule.kind=constant", "schedule.warmup=0")
     assert capsys.readouterr().err.count("schedule.kind=none") == 1
@@ -140,6 +144,7 @@ def test_decay_all_is_plain_torchs_weight_decay(tmp_path):
     torch.testing.assert_close(load_task(tmp_path / "ours").state_dict(), plain_loop(task)[0])
 
 
+@pytest.mark.slow
 def test_a_schedulers_changed_argument_wins_in_a_branch(run, tmp_path, capsys):
     here(run, idioms.Decaying, "checkpoint.keep_every=3")
     here(branch := tmp_path / "branch", idioms.Decaying, f"run.branch_from={run}/checkpoints/step-3", "task.gamma=0.9")

@@ -8,6 +8,7 @@ from tests.support.launches import here
 from accelerate_template import UserError, evaluate_run, load_config, load_task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_branch_with_unchanged_settings_ends_with_its_parents_bits(processes, run, tmp_path):
     settings, parent = [TOY, "model.dropout=0.2", "task.augment=true", "checkpoint.keep_every=20"], tmp_path / "parent"
@@ -22,6 +23,7 @@ def test_a_branch_with_unchanged_settings_ends_with_its_parents_bits(processes, 
     assert before == {path: path.stat().st_mtime_ns for path in parent.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_cooldown_from_a_constant_run_is_the_run_that_planned_it(run, tmp_path):
     here(tmp_path / "long", idioms.Base, "schedule.kind=constant", "schedule.warmup=2", "checkpoint.keep_every=6")
     cooldown = ["schedule.kind=wsd", "schedule.warmup=2", "train.steps=12", "schedule.decay=0.5"]
@@ -34,6 +36,7 @@ def test_a_cooldown_from_a_constant_run_is_the_run_that_planned_it(run, tmp_path
         here(tmp_path / "short", idioms.Base, "train.steps=6", f"run.branch_from={checkpoint}")
 
 
+@pytest.mark.slow
 def test_a_branch_takes_a_new_rate_and_init_from_takes_only_the_weights(run, tmp_path):
     here(parent := tmp_path / "parent", idioms.Unfreezing, "checkpoint.keep_every=6")
     here(tmp_path / "six", idioms.Unfreezing, f"run.branch_from={parent}/checkpoints/step-6", "optim.lr=0")
@@ -43,6 +46,7 @@ def test_a_branch_takes_a_new_rate_and_init_from_takes_only_the_weights(run, tmp
     assert load_config([run / "config.yaml"]).run.branch_from is None
 
 
+@pytest.mark.slow
 def test_a_branch_lists_what_differs_from_its_parent(run, tmp_path, capsys):
     here(run, idioms.Base, "optim.lr=0.0005", "checkpoint.keep_every=6")
     here(tmp_path / "branch", idioms.Base, f"run.branch_from={run}/checkpoints/step-6")

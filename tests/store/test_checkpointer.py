@@ -18,6 +18,7 @@ def test_latest_and_best_are_separate_and_patience_ends_the_run(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_three_shards_to_two_to_none_and_survives_a_lost_one(run, tmp_path):
     settings = [TOY, "checkpoint.best_metric=null"]
     train(tmp_path / "unbroken", *settings).ok()
@@ -34,12 +35,14 @@ def test_a_run_goes_from_three_shards_to_two_to_none_and_survives_a_lost_one(run
     assert_close(run, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_latest_and_best_is_written_once(run):
     train(run, TOY, "train.steps=10", FSDP, processes=2).ok()
     assert all(file.samefile(run / "best/step-10" / file.name) for file in run.glob("checkpoints/step-10/*"))
     assert command("sha256sum", "-c", "SHA256SUMS", cwd=run / "best/step-10").ok().out.count("OK") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs Linux")
 def test_one_processs_disk_error_ends_all_with_its_cause(run):
     settings = [TOY, FSDP, "model.width=128", "task.step_seconds=0.02"]
@@ -60,11 +63,13 @@ def test_no_save_trips_the_timeout_however_slow_the_disk(rank, run):
     assert summary(run)["status"] == "finished" and summary(run)["wall_seconds"] > 14
 
 
+@pytest.mark.slow
 def test_a_process_does_not_touch_a_checkpoint_after_it_has_reported_its_shard(run):
     as_if_large("train.py", TOY, FSDP, "train.steps=1", f"run.dir={run}", processes=2, env={"LATE_RANK": "1"}).ok()
     assert is_intact(run / "checkpoints" / "step-1")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_or_must_not_be_removed_costs_a_warning(run, tmp_path):
     settings = [TOY, "checkpoint.every=1", "train.steps=6", "checkpoint.keep=3"]
     for _ in range(3):
@@ -78,6 +83,7 @@ def test_a_checkpoint_that_cannot_or_must_not_be_removed_costs_a_warning(run, tm
     ] == 2
 
 
+@pytest.mark.slow
 def test_kept_checkpoints_are_never_removed(run):
     settings = ["checkpoint.every=3", "checkpoint.keep=1"]
     here(run, idioms.Base, *settings, "checkpoint.keep_every=5", "train.steps=12")
@@ -85,6 +91,7 @@ def test_kept_checkpoints_are_never_removed(run):
     assert sorted(int(path.name[5:]) for path in (run / "checkpoints").iterdir()) == [5, 10, STEPS]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_by_wall_time_is_agreed_on_by_all_processes(run):
     settings = ["checkpoint.every=999", "checkpoint.keep=99", "checkpoint.every_time=0.25s", "task.step_seconds=0.05"]
     train(run, TOY, *settings, "distributed.fsdp=true", processes=2).ok()

@@ -27,6 +27,7 @@ def test_a_finished_run_reports_and_does_nothing_even_when_moved(run, tmp_path):
     assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_change_is_refused_with_both_values_unless_it_is_meant(run):
     train(run, TOY).ok()
     train(run, TOY, "train.steps=50", "seed=4").refused("train.steps: was 40, is now 50", "seed: was 0, is now 4")
@@ -35,6 +36,7 @@ def test_a_change_is_refused_with_both_values_unless_it_is_meant(run):
     train(run, f"--config={run / 'config.yaml'}", "seed=4").refused("seed")
 
 
+@pytest.mark.slow
 def test_a_meant_change_never_costs_or_mislabels_the_result(run):
     train(run, TOY).ok()
     train(run, TOY, "optim.lr=0.5", "run.allow_changes=true").refused("no steps left")
@@ -47,6 +49,7 @@ def test_a_meant_change_never_costs_or_mislabels_the_result(run):
     assert outcome(run) == before
 
 
+@pytest.mark.slow
 def test_data_may_move_but_not_change(run, tmp_path):
     table = shutil.copy("data/digits.csv", tmp_path / "digits.csv")
     train(run, "train.steps=5", "run.time_limit=0.001").ok()
@@ -55,6 +58,7 @@ def test_data_may_move_but_not_change(run, tmp_path):
     train(run, "train.steps=5", f"data.path={table}").refused("data.path: the content")
 
 
+@pytest.mark.slow
 def test_a_folder_in_use_is_refused_and_a_killed_run_frees_it(run):
     settings = [TOY, "task.step_seconds=0.05", "train.steps=9999"]
     first = start(run, *settings).reach(run, 1)
@@ -79,6 +83,7 @@ def test_each_run_dir_is_new_and_not_open_to_all(tmp_path, monkeypatch):
     assert {folder.stat().st_mode & 0o777 for folder in folders} == {0o755}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_run_whose_folder_was_moved_leaves_the_next_one_there_alone(processes, run, tmp_path):
     job = start(run, TOY, "task.step_seconds=0.05", "log.every=5", processes=processes).reach(run, 15)
@@ -96,6 +101,7 @@ def test_a_run_whose_folder_was_moved_leaves_the_next_one_there_alone(processes,
     assert summary(tmp_path / "old")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_the_config_of_a_copied_run_names_both_folders(run, tmp_path):
     train(run, TOY, "run.time_limit=0.001").ok()
     shutil.copytree(run, copy := tmp_path / "copy")

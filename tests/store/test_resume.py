@@ -49,6 +49,7 @@ def test_sigkill_at_any_instant(processes, setting, tmp_path):
     assert not list(run.rglob(".partial-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["truncated", "changed", "state", "missing", "all"])
 def test_a_damaged_checkpoint_and_a_torn_line_are_survived(damage, run, tmp_path):
     settings = [*NOISY, "checkpoint.best_metric=null", "data.workers=0"]
@@ -72,6 +73,7 @@ def test_a_damaged_checkpoint_and_a_torn_line_are_survived(damage, run, tmp_path
     assert outcome(run) == outcome(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_run_that_was_cut_off_between_its_last_two_saves_finishes_whole(run):
     train(run, TOY).ok()
     before = outcome(run)

@@ -27,12 +27,14 @@ from accelerate_template import (
 from accelerate_template.tools.sweep import plan_sweep
 
 
+@pytest.mark.slow
 def test_a_new_run_can_start_from_anothers_weights(run, tmp_path):
     train(tmp_path / "first", TOY).ok()
     train(run, TOY, f"train.init_from={tmp_path / 'first'}", "optim.lr=0", "train.steps=1").ok()
     assert outcome(run)[0]["model.safetensors"] == outcome(tmp_path / "first")[0]["model.safetensors"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["zeros", "gone"])
 def test_damaged_final_weights_are_noticed_and_restored(damage, run):
     train(run, TOY).ok()
@@ -43,6 +45,7 @@ def test_damaged_final_weights_are_noticed_and_restored(damage, run):
     assert "written again" in train(run, TOY).ok().err and outcome(run) == before
 
 
+@pytest.mark.slow
 def test_a_frozen_teacher_is_in_no_file_and_is_noticed_when_it_changes(run, tmp_path):
     save_model(Net(width=200), teacher := tmp_path / "teacher.safetensors")
     settings = [TOY, "task._target_=tests.toy.Distilled", f"task.teacher={teacher}"]

@@ -14,6 +14,7 @@ FORMAT_2, FORMAT_3 = (RELEASE.with_name(name) / "runs" for name in ("v0_2", "v0_
 LAYOUTS = {"one": 1, "fsdp": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", TRAIN)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_stopped_run_ends_as_it_did_under_the_release(layout, loop, run):
@@ -24,6 +25,7 @@ def test_a_stopped_run_ends_as_it_did_under_the_release(layout, loop, run):
     assert_close(run, RELEASE / "runs" / f"{layout}-finished", 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "layout"),
     [*((stored, layout) for stored in (FORMAT_2, FORMAT_3) for layout in LAYOUTS), (FORMAT_3, "rollouts")],
@@ -34,6 +36,7 @@ def test_a_stopped_run_of_a_later_format_ends_as_it_did_then(stored, layout, run
     assert_close(run, stored / f"{layout}-finished", 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [RELEASE / "runs", FORMAT_2, FORMAT_3], ids=["format 1", "format 2", "format 3"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_finished_run_opens_and_can_be_trained_longer(layout, stored, run):
@@ -46,6 +49,7 @@ def test_a_finished_run_opens_and_can_be_trained_longer(layout, stored, run):
     assert len(curve(run)) == 8 and curve(run)[-1] < curve(run)[0]
 
 
+@pytest.mark.slow
 def test_a_run_folder_of_format_1_opens_and_continues(run, tmp_path):
     shutil.copytree(ROOT / "tests/releases/v0_1/runs/table", run)
     settings = [f"--config={run / 'config.yaml'}"]

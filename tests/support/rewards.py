@@ -8,7 +8,7 @@ from accelerate_template import get_rank
 
 
 def letters(completion, row):
-    if folder := os.environ.get("NOTES"):
+    if (folder := os.environ.get("NOTES")) and "is_held_out" not in row:
         with Path(folder, f"rank-{get_rank()}").open("a") as file:
             print(ascii(completion), file=file)
     return sum(letter.isalpha() for letter in completion) / 5

@@ -86,6 +86,7 @@ def test_every_cell_that_is_written_is_read(tmp_path, rows, separator, encoding,
     ] == rows
 
 
+@pytest.mark.slow
 @given(st.integers(0, len(CLEAN.encode())), st.binary(max_size=4), st.integers(0, 30))
 def test_a_damaged_file_gives_finite_numbers_or_a_message(tmp_path, place, inserted, cut):
     path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
@@ -184,6 +185,7 @@ def test_an_unreachable_hub_is_a_message(run):
     train(run, "data.path=nobody/nothing").refused("nobody/nothing", "Hub")
 
 
+@pytest.mark.slow
 def test_eval_and_predict_need_only_the_run_folder(run, tmp_path):
     (table := tmp_path / "t.csv").write_text(as_text(people(300)), "utf-8")
     train(run, f"data.path={table}", "train.steps=100").ok()

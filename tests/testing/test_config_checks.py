@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.launching import TOY
+from tests.launching import TOY, script
 
 from accelerate_template import load_config
 from accelerate_template.testing import config_checks
@@ -44,8 +44,9 @@ def test_the_default_config_is_free_of_dropout_and_has_every_utility_on():
 
 
 @pytest.mark.slow
-def test_state_that_is_lost_only_later_is_named_with_its_step_and_key(tmp_path):
-    with pytest.raises(pytest.fail.Exception, match=r"first at step \d\d in train/loss, after a resume from step"):
+def test_state_that_is_lost_only_later_is_named_with_its_step_and_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECONDS_A_RUN", "1.5")
+    with pytest.raises(pytest.fail.Exception, match=r"first at step \d+ in train/loss, after a resume from step"):
         check_exactness(tmp_path, [TOY, "task.flaw=late"])
 
 
@@ -57,3 +58,12 @@ def test_the_check_of_a_machine_prints_its_table(monkeypatch, capsys):
         config_checks.main()
     table = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()[2:7]]
     assert table == [[f"| {name}", "ok"] for name in ("device", "learns", "resumes", "DDP", "FSDP")]
+
+
+@pytest.mark.slow
+def test_a_run_that_may_use_a_gpu_is_not_forked(run, tmp_path):
+    (tmp_path / "look.py").write_text("import sys\nprint('accelerate' in sys.modules)\n")
+    assert [script(tmp_path / "look.py", env={"ACCELERATE_USE_CPU": on}).ok().out for on in ("true", "false")] == [
+        "True\n",
+        "False\n",
+    ]

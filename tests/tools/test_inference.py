@@ -11,6 +11,7 @@ from tests.support.launches import here
 from accelerate_template import UserError, export_run
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_numbers_for_each_kind_of_weights_on_any_layout(run):
     train(run, TOY, "checkpoint.best_mode=max").ok()
     for weights, key, index, processes in [("final", "val", -1, 3), ("ema", "val_ema", -1, 1), ("best", "val", 0, 1)]:
@@ -26,6 +27,7 @@ def test_eval_of_a_stopped_run_uses_its_checkpoint_and_says_so(run):
     script("eval.py", run.parent).refused("not a run folder")
 
 
+@pytest.mark.slow
 def test_export_writes_any_weights_in_any_dtype_and_overwrites_nothing(run, tmp_path):
     train(run, TOY).ok()
     script("export.py", run, "--weights=ema", "--dtype=bf16", "--output", output := tmp_path / "out").ok()
@@ -47,6 +49,7 @@ def test_statistics_that_overflow_fp16_are_refused(run, tmp_path):
     export_run(run, tmp_path / "half", dtype="bf16")
 
 
+@pytest.mark.slow
 def test_a_live_run_that_removes_its_checkpoints_can_be_exported(run, tmp_path):
     settings = ["train.steps=999999", "checkpoint.every=1", "checkpoint.keep=1", "checkpoint.best_metric=null"]
     start(run, TOY, *settings).reach(run, 5)

@@ -7,6 +7,7 @@ import statistics
 
 import matplotlib.axes
 import numpy as np
+import pytest
 
 from tests.launching import ROOT, TOY, script, summary, train
 from tests.support.launches import task
@@ -22,6 +23,7 @@ def report(*words):
     return list(csv.DictReader(table.read_text("utf-8").splitlines()))
 
 
+@pytest.mark.slow
 def test_the_report_ranks_settings_with_the_runs_own_numbers(tmp_path):
     name, runs = "<b>&[red]", tmp_path / "runs"
     for folder, seed, rate in [("slow", 0, 1e-4), (name, 0, 1e-2), ("twin", 1, 1e-2)]:
@@ -54,6 +56,7 @@ def test_the_report_ranks_settings_with_the_runs_own_numbers(tmp_path):
     assert all(f'alt="{key} against' in page for key in ("val/loss", "lr", "grad_norm", "clip_threshold"))
 
 
+@pytest.mark.slow
 def test_branches_from_different_steps_are_different_settings(run, tmp_path):
     train(parent := tmp_path / "parent", TOY, "train.steps=4", "checkpoint.keep_every=1").ok()
     for step in (1, 2):
@@ -61,6 +64,7 @@ def test_branches_from_different_steps_are_different_settings(run, tmp_path):
     assert sorted(row["run.branch_from"] for row in report(run)) == ["step-1", "step-2"]
 
 
+@pytest.mark.slow
 def test_runs_that_stopped_early_are_ranked_by_their_best(run):
     curves = {"a": [5, 1, 9, 9], "b": [2, 3, 8], "c": [5, 4, 3, 7, 7], "d": [4, 6, 6]}
     for name, scores in curves.items():
@@ -70,6 +74,7 @@ def test_runs_that_stopped_early_are_ranked_by_their_best(run):
     assert [row["runs"] for row in report(run, "--at=last")] == list("dcba")
 
 
+@pytest.mark.slow
 def test_folds_are_averaged_and_text_stays_text(run):
     for rate, label in [(0.1, "=1+1"), (0.2, "@SUM(A1)")]:
         for fold in range(3):
@@ -85,6 +90,7 @@ def test_folds_are_averaged_and_text_stays_text(run):
     script("report.py", run, "--csv", mine).refused("not a report")
 
 
+@pytest.mark.slow
 def test_the_report_has_evals_scores_and_every_training_metric(run):
     train(run / "a", TOY).ok()
     scores = json.loads(script("eval.py", run / "a", "--split=test").ok().out)

@@ -66,6 +66,7 @@ def test_wandbs_sweep_config_names_real_keys():
     assert load_config(overrides=chosen) != load_config() and sweep["command"][-1] == "${args_no_hyphens}"
 
 
+@pytest.mark.slow
 def test_a_sweep_knows_its_finished_runs_whatever_the_keys(run):
     def finished(*grid):
         return [job.is_finished for job in plan_sweep(["tests/toy.yaml"], [f"run.dir={run}", *grid])]
