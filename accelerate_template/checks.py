@@ -191,7 +191,7 @@ class CallCheck:
                 # A hook on the parameter itself would slow every later step, even once it is removed.
                 node = get_gradient_edge(parameter).node
                 hook = node.register_prehook(lambda _: strays.append(not is_expected()))
-                self._undo.callback(lambda hook=hook, kept_alive=node: hook.remove())
+                self._undo.callback(lambda hook, _node_to_keep_alive: hook.remove(), hook, node)
 
     def stop(self) -> None:
         self._undo.close()
