@@ -9,19 +9,11 @@ import pytest
 
 from tests.launching import ROOT, command, curve, summary
 from tests.support import key_reference
-from tests.support.projects import (
-    generate,
-)
+from tests.support.projects import generate
 
 PAGES = ["your-task", "recipes", "the-step", "evaluation", "data", "cluster", "exactness", "debugging", "experiments"]
-
-
 PAGES += ["large-models", "keys"]
-
-
 KINDS = [("README.md", "none"), ("README.md", "blank")]
-
-
 KINDS += [(f"docs/{page}.md", "none" if page == "data" else "blank") for page in PAGES]
 
 

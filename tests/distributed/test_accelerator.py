@@ -6,13 +6,7 @@ import torch
 import yaml
 
 from template import utils
-from tests.launching import (
-    TOY,
-    assert_close,
-    command,
-    script,
-    train,
-)
+from tests.launching import TOY, assert_close, command, script, train
 from tests.support.launches import program
 
 from accelerate_template import UserError

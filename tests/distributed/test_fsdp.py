@@ -8,10 +8,7 @@ from tests.launching import TOY, assert_close, curve, outcome, script, summary, 
 from tests.support import algorithms, idioms, large
 from tests.support.idioms import STEPS
 from tests.support.launches import FSDP, assert_like_a_plain_loop, here, words
-from tests.support.layouts import (
-    assert_plain,
-    noted,
-)
+from tests.support.layouts import assert_plain, noted
 
 from accelerate_template import load_config, load_task
 from accelerate_template.task import build_task

@@ -11,17 +11,7 @@ import psutil
 import pytest
 import torch
 
-from tests.launching import (
-    TOY,
-    Job,
-    launcher,
-    outcome,
-    rows,
-    start,
-    summary,
-    train,
-    wait_until,
-)
+from tests.launching import TOY, Job, launcher, outcome, rows, start, summary, train, wait_until
 from tests.support.launches import ENDLESS, task
 
 from accelerate_template.distributed.shutdown import diagnose

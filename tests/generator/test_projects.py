@@ -8,12 +8,7 @@ import zipfile
 import pytest
 
 from tests.launching import ROOT, assert_close, command, curve, launcher, outcome, summary
-from tests.support.projects import (
-    GIT,
-    commit,
-    cookiecutter,
-    generate,
-)
+from tests.support.projects import GIT, commit, cookiecutter, generate
 
 pytestmark = pytest.mark.slow
 

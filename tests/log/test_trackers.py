@@ -8,16 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
-from tests.launching import (
-    ROOT,
-    TOY,
-    command,
-    rows,
-    script,
-    start,
-    summary,
-    train,
-)
+from tests.launching import ROOT, TOY, command, rows, script, start, summary, train
 from tests.support import algorithms
 from tests.support.idioms import STEPS
 from tests.support.launches import words

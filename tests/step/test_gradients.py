@@ -10,9 +10,7 @@ from tests.launching import ROOT, TOY, assert_close, curve, outcome, rows, scrip
 from tests.support import algorithms, idioms
 from tests.support.idioms import BATCH
 from tests.support.launches import here, many, words
-from tests.support.layouts import (
-    assert_plain,
-)
+from tests.support.layouts import assert_plain
 from tests.toy import Net
 
 from accelerate_template import load_config, load_task

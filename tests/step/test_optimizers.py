@@ -7,22 +7,12 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 import train as train_py
-from tests.launching import (
-    TOY,
-    curve,
-    outcome,
-    train,
-)
+from tests.launching import TOY, curve, outcome, train
 from tests.support import algorithms, idioms
 from tests.support.idioms import BATCH, STEPS, plain_loop, rows
 from tests.support.launches import here, many, words
 
-from accelerate_template import (
-    build_optimizer,
-    evaluate_run,
-    load_config,
-    load_task,
-)
+from accelerate_template import build_optimizer, evaluate_run, load_config, load_task
 from accelerate_template.task import build_task
 
 

@@ -4,15 +4,7 @@ import shutil
 import pytest
 
 from template import utils
-from tests.launching import (
-    TOY,
-    Job,
-    outcome,
-    rows,
-    start,
-    summary,
-    train,
-)
+from tests.launching import TOY, Job, outcome, rows, start, summary, train
 
 
 def files_of(folder):

@@ -4,26 +4,13 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from tests.launching import (
-    TOY,
-    assert_close,
-    curve,
-    outcome,
-    script,
-    summary,
-    train,
-)
+from tests.launching import TOY, assert_close, curve, outcome, script, summary, train
 from tests.support import idioms
 from tests.support.idioms import STEPS
 from tests.support.launches import here
 from tests.toy import Net
 
-from accelerate_template import (
-    UserError,
-    evaluate_run,
-    load_task,
-    save_model,
-)
+from accelerate_template import UserError, evaluate_run, load_task, save_model
 from accelerate_template.tools.sweep import plan_sweep
 
 
