@@ -206,7 +206,7 @@ def _newest_intact(run: Path, kinds: list[str]) -> Checkpoint | None:
     tried: set[Path] = set()
     while folder := next((folder for folder in list_checkpoints(run, *kinds) if folder not in tried), None):
         tried.add(folder)
-        with suppress(OSError, SafetensorError):
+        with suppress(OSError, SafetensorError, RuntimeError):  # the last is torch's, if it cannot map the file
             if is_intact(folder):
                 return Checkpoint(folder).keep_open()
     return None

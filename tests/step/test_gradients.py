@@ -54,7 +54,7 @@ def test_gathered_rows_and_terms_give_the_whole_batchs_loss(processes, fsdp, tmp
 
 def test_micro_batches_under_gather_are_told(run, capsys):
     here(run, algorithms.Contrastive, "train.micro_batch_size=4", "eval.batch_size=12")
-    assert capsys.readouterr().err.count("train.micro_batch_size changes this loss") == 1
+    assert capsys.readouterr().err.count("train.micro_batch_size changes a loss") == 1
 
 
 @pytest.mark.slow

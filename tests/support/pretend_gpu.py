@@ -9,6 +9,7 @@ import os
 import runpy
 import sys
 
+import safetensors.torch
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
@@ -118,6 +119,9 @@ libraries[0].fallback(compute, KEY)
 for name in ("copy_", "convolution", "convolution_backward", "native_group_norm", "native_layer_norm"):
     operator = getattr(aten, name).default  # these would look for a vendor's kernel
     libraries[1].impl(operator, lambda *args, operator=operator, **kwargs: compute(operator, *args, **kwargs), KEY)
+
+# peft reads an adapter onto the device, and safetensors knows only real ones.
+safetensors.torch.safe_open = lambda *args, device, **kwargs: safetensors.safe_open(*args, **kwargs)
 
 os.environ.update(ACCELERATE_TORCH_DEVICE=f"{NAME}:0", ACCELERATE_USE_CPU="false")
 sys.path.insert(0, os.getcwd())
