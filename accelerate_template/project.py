@@ -49,7 +49,7 @@ def project_root() -> Path:
     """Returns the folder that holds train.py and configs/: that of the project's package, or else of the script."""
     if _projects:
         return _projects[0].folder.parent
-    beside_script = Path(sys.argv[0]).absolute().parent
+    beside_script = Path(sys.argv[0]).resolve().parent
     return beside_script if (beside_script / "configs" / "default.yaml").exists() else Path.cwd()
 
 
