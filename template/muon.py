@@ -34,12 +34,11 @@ class Muon(torch.optim.Optimizer):
         for matrix in matrices:
             if not self.state[matrix]:
                 self.state[matrix]["average"] = torch.zeros_like(matrix)
-        gradients, averages = (
-            [matrix.grad for matrix in matrices],
-            [self.state[matrix]["average"] for matrix in matrices],
-        )
+        gradients = [matrix.grad for matrix in matrices]
+        averages = [self.state[matrix]["average"] for matrix in matrices]
         torch._foreach_lerp_(averages, gradients, 1 - group["momentum"])
-        directions: Any = torch.stack(torch._foreach_lerp(gradients, averages, group["momentum"]))
+        pairs = zip(gradients, averages, strict=True)
+        directions: Any = torch.stack([gradient.lerp(average, group["momentum"]) for gradient, average in pairs])
         if hasattr(directions, "full_tensor"):  # under FSDP, each process computes all and keeps its rows
             whole = orthogonalise(directions.full_tensor())
             mesh, placements = directions.device_mesh, directions.placements

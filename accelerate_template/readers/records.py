@@ -42,7 +42,7 @@ class Record(NamedTuple):
     def text(self, column: str) -> str:
         """Empty for a null."""
         if self.name_of(column) is None:
-            raise UserError(f"{self.where} has no column {column}{did_you_mean(column, self.cells)}")
+            raise UserError(f"{self.where} has no column {column}, only {', '.join(list(self.cells)[:20])}")
         if isinstance(cell := self.get(column), list | dict):
             raise UserError(f"{self.where}: {column} should be text, but is a {type(cell).__name__}")
         return "" if cell is None else str(cell)

@@ -78,6 +78,10 @@ class Result(NamedTuple):
         assert not any(self.statuses), f"{self.statuses}\n{self.out}\n{self.err}"
         return self
 
+    def json(self) -> Any:
+        """Returns the output, which must be JSON alone, but for the lines that gloo prints in torch 2.10."""
+        return json.loads("".join(line for line in self.out.splitlines() if "peer ranks" not in line))
+
     def refused(self, *words: object, status: int = 2) -> Self:
         """Asserts one message, which has these words, and no traceback."""
         assert set(self.statuses) == {status}, f"{self.statuses}\n{self.out}\n{self.err}"

@@ -71,6 +71,7 @@ def sketch_task(config: Config, processes: int) -> Sketch:
 
 
 def _measure(config: Config, processes: int) -> dict[str, Any]:
+    import torch.distributed._tools.fake_collectives  # without it, torch 2.10 cannot gather such tensors
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -33,7 +33,7 @@ def test_a_fresh_model_built_in_parts_has_the_weights_of_one_process(processes, 
         assert curve(run, key) == pytest.approx(curve(tmp_path / "one", key), rel=1e-6)
     is_tied, total = (run / "export.txt").read_text().split()
     assert is_tied == "True" and float(total) == load_task(run).model[1].weight.sum().item()
-    found = json.loads(as_if_large("eval.py", run, "--weights=best-ema", processes=processes).ok().out)
+    found = as_if_large("eval.py", run, "--weights=best-ema", processes=processes).ok().json()
     assert found["val_ema/were_whole"] == 0 and found["val_ema/loss"] in map(pytest.approx, curve(run, "val_ema/loss"))
 
 

@@ -219,11 +219,11 @@ def test_a_growing_context_stays_compiled_in_real_numbers(tmp_path):
 def test_large_logits_are_in_fp32_only_a_chunk_at_a_time(monkeypatch):
     monkeypatch.setattr(lm, "LOGITS_AT_ONCE", 70)
     logits, targets, kept = torch.randn(50, 7).bfloat16().requires_grad_(), torch.randint(7, (50,)), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.dtype) or tensor, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda x: x):
         ours = lm.summed_cross_entropy(logits, targets)
     whole = torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
     torch.testing.assert_close([ours, torch.autograd.grad(ours, logits)], [whole, torch.autograd.grad(whole, logits)])
-    assert torch.float32 not in kept
+    assert kept and sum(tensor.numel() for tensor in kept if tensor.dtype == torch.float32) == 0
 
 
 def test_muon_takes_matrices_of_one_shape_in_one_call(monkeypatch):

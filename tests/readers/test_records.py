@@ -118,7 +118,7 @@ def test_an_encoding_that_may_be_wrong_is_named(content, tmp_path, capsys):
         ("t.txt", b"a\n" + b"x" * 9000, "t.txt, line 2: longer than the limit"),
         ("t.jsonl", b'{"text": "a"}\n\n{"text": "b",}\n', "t.jsonl, line 3 is not JSON"),
         ("t.json", b'[\n{"text": "a"},\n]', "t.json, line [23] is not JSON"),
-        ("t.jsonl", b'{"text": "a"}\n{"content": "b"}\n', "t.jsonl, line 2 has no column text"),
+        ("t.jsonl", b'{"text": "a"}\n{"content": "b"}\n', "t.jsonl, line 2 has no column text, only content"),
         ("t.jsonl", b'{"text": "a"}\n3\n', "t.jsonl, line 2: a record should be an object"),
         ("t.jsonl", b'{"text":' + b"[" * 900 + b"]" * 900 + b"}", "t.jsonl, line 1: nested more deeply"),
         ("t.jsonl", b'{"text":' + b"[" * 4000 + b"]" * 4000 + b"}", "t.jsonl, line 1: nested more deeply"),

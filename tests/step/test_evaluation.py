@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from sklearn.metrics import roc_auc_score
 from torch.utils.data import default_collate
@@ -66,7 +64,7 @@ def test_a_collected_auroc_is_scikit_learns_on_each_split(run):
             expected = roc_auc_score(x[:, 0] > 0, task.model(x).detach()[:, 0])
             assert curve(run, f"{split}{suffix}/auroc")[-1] == pytest.approx(expected, rel=1e-12)
             assert curve(run, f"{split}{suffix}/rows")[-1] == count
-    found = json.loads(script("eval.py", run, "--split", "other", processes=3).ok().out)
+    found = script("eval.py", run, "--split", "other", processes=3).ok().json()
     assert found["other/auroc"] == curve(run, "other/auroc")[-1] and found["other_count"] == 21
 
 

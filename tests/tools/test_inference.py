@@ -15,7 +15,7 @@ from accelerate_template import UserError, export_run
 def test_eval_repeats_the_runs_numbers_for_each_kind_of_weights_on_any_layout(run):
     train(run, TOY, "checkpoint.best_mode=max").ok()
     for weights, key, index, processes in [("final", "val", -1, 3), ("ema", "val_ema", -1, 1), ("best", "val", 0, 1)]:
-        found = json.loads(script("eval.py", run, "--weights", weights, processes=processes).ok().out)
+        found = script("eval.py", run, "--weights", weights, processes=processes).ok().json()
         assert found[f"{key}/loss"] == pytest.approx(curve(run, f"{key}/loss")[index], rel=1e-6)
         assert found["val_count"] == summary(run)["val_count"]
 
