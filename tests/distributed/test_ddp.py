@@ -38,18 +38,17 @@ def test_both_sums_keep_pytorchs_idioms_and_phases_and_resume_exactly_on_three_p
 
 @pytest.mark.slow
 def test_gradients_in_bf16_stay_near_and_resume_exactly_on_every_path(tmp_path):
-    toy = [
-        "task._target_=tests.toy.Toy",
-        "model._target_=tests.toy.Net",
-        "data.path=null",
-        "train.steps=12",
-        "log.every=1",
-    ]
+    toy = ["task._target_=tests.toy.Toy", "model._target_=tests.toy.Net", "data.path=null"]
+    toy += ["train.steps=12", "log.every=1"]
     paths = {"plain": "distributed.overlap=false", "overlap": "distributed.overlap=true", "fsdp": FSDP}
     runs = [[*toy, f"run.dir={tmp_path / 'fp32'}"]]
     for name, setting in paths.items():
         runs += unbroken_and_branched(tmp_path, name, [*toy, setting, "distributed.reduce_dtype=bf16"])
+    # A first step always takes the plain sum, so only a branch shows that DDP's own is narrowed.
+    origin = f"run.branch_from={tmp_path}/overlap/checkpoints/step-7"
+    runs.append([*toy, paths["overlap"], origin, f"run.dir={tmp_path / 'widened'}"])
     assert many(3, *runs).ok().out.count("sent in bf16") == 6
+    assert curve(tmp_path / "widened", "grad_norm")[7] != curve(tmp_path / "overlap", "grad_norm")[7]
     exact = curve(tmp_path / "fp32", "grad_norm")
     for name in paths:
         norms = curve(tmp_path / name, "grad_norm")
