@@ -32,7 +32,7 @@ DERIVED = {"grad_norm_max", "grad_norm_max_step", "clip_share"}  # from grad_nor
 # Each process on the CPU is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
 OPTIONAL = {"readers": ["datasets"], "chat": ["peft", "transformers.generation.utils"]}  # by the folder that uses them
-PRELOADED = ["accelerate", "torch._dynamo", __name__]
+PRELOADED = ["accelerate", "pydantic.main", "torch._dynamo", __name__]
 PRELOADED += [name for folder in OPTIONAL if (Path(__file__).parents[1] / folder).is_dir() for name in OPTIONAL[folder]]
 SERVER.set_forkserver_preload(PRELOADED)
 
