@@ -16,6 +16,11 @@ from tests.support import services
 pytestmark = pytest.mark.cluster
 
 
+@pytest.fixture(autouse=True)
+def ordinary_exit(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # see support/quick_exit
+
+
 @pytest.fixture(scope="module")
 def slurm():
     with services.slurm() as env:
