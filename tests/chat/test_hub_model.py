@@ -11,9 +11,11 @@ from tests.launching import curve, train
 from tests.support.chats import FINETUNE, chat, loss_by_hand, write_lines
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-FETCH = f"import huggingface_hub as h; h.snapshot_download({NAME!r}, allow_patterns=['*.json', 'model.safetensors'])"
+FETCH = f"""
+from transformers import AutoModelForCausalLM, AutoTokenizer
+AutoTokenizer.from_pretrained({NAME!r})
+AutoModelForCausalLM.from_pretrained({NAME!r})
+"""
 
 
 @pytest.mark.slow
