@@ -27,7 +27,7 @@ BENCHMARKS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", choices=["loss", *BENCHMARKS], help="else loss, loop and growth run")
-parser.add_argument("--repeats", type=int, default=3, help="a time is the best of so many")
+parser.add_argument("--repeats", type=int, default=3, help="how often each thing is timed")
 parser.add_argument("--text", type=Path, help="tiny Shakespeare, for the time to a loss")
 parser.add_argument("--baseline-seconds", type=float, help="nanoGPT's training time on this machine")
 parser.add_argument("--against", metavar="COMMIT", help="also time the speedrun there, such as at a release")
