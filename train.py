@@ -9,8 +9,10 @@ from typing import Any
 from template.utils import AutoGradClipper, GlobalTimer, GradClipper, WeightEMA, cosine_lr, exclude_from_timer, wsd_lr
 
 from accelerate_template import (
+    Clip,
     Config,
     RateScale,
+    Schedule,
     build_accelerator,
     launch_run,
     parse_command_line,
@@ -25,9 +27,9 @@ def train(config: Config) -> dict[str, Any]:
     with launch_run(config, accelerator) as launch:
         if launch.is_finished:
             return launch.summary()
-        config, task = launch.config, launch.task  # the task is on its device, or sharded
+        config, task = launch.config, launch.task  # train.overfit shortens the config; the task is on its device
 
-        optimizers = prepare_optimizers(task)  # one, unless the task has phases, as a GAN does
+        optimizers = prepare_optimizers(task)  # one for each phase, such as a GAN's critic and generator
         adjust_lr = make_schedule(RateScale(optimizers), config.schedule, launch.total_steps)
         clippers = [make_clipper(optimizer, config.clip) for optimizer in optimizers]
         ema = None if config.ema.decay is None else WeightEMA(task, config.ema.decay, config.ema.schedule)
@@ -39,15 +41,16 @@ def train(config: Config) -> dict[str, Any]:
 
         timer.start()
         for batch in run.batches():  # between two steps it logs, saves and stops when that is due
-            adjust_lr(progress.tick)
-            task.before_step(progress.done)
+            adjust_lr(progress.tick)  # the step, or its like under a budget of time or rollouts
+            task.before_step(progress.done)  # the share of training that has passed, from 0 to 1
 
-            for optimizer, clipper in zip(optimizers, clippers, strict=True):
+            for optimizer, clipper in zip(optimizers, clippers, strict=True):  # once, unless the task has phases
                 optimizer.zero_grad()
                 for inputs in run.micro_batches(batch, optimizer):
                     with accelerator.autocast():
                         metrics = model(inputs)
                     loss = run.loss(metrics)  # the mean, so a penalty can be added here
+                    # The loss weighs itself, so accelerator.backward(loss) would do just the same.
                     loss.backward()  # weighed by its share of the batch, and in fp16 scaled
 
                 # Each .grad is now that of the whole batch, and the same on all processes.
@@ -57,17 +60,18 @@ def train(config: Config) -> dict[str, Any]:
                     run.log(clip_threshold=threshold)
 
             if run.has_updated:
-                if ema:
+                if ema is not None:
                     ema.update(progress.done)
                 task.after_step(progress.done)
 
-            if run.evaluation_is_due():
+            run.count_step()  # `progress` moves here
+            if run.evaluation_is_due():  # to train without evaluation, set eval.splits=[]
                 with exclude_from_timer(timer):
                     run.evaluate()
         return run.finish()
 
 
-def make_schedule(rates: RateScale, settings: Any, steps: int) -> Callable[[float], None]:
+def make_schedule(rates: RateScale, settings: Schedule, steps: int) -> Callable[[float], None]:
     """Returns `adjust_lr(step)`. Its peak is 1, by which each parameter group's own rate is multiplied."""
     if settings.kind == "none":
         return lambda step: None
@@ -78,7 +82,7 @@ def make_schedule(rates: RateScale, settings: Any, steps: int) -> Callable[[floa
     return wsd_lr(rates, 1.0, warmup, steps, decay * steps, settings.floor)
 
 
-def make_clipper(optimizer: Any, settings: Any) -> GradClipper:
+def make_clipper(optimizer: Any, settings: Clip) -> GradClipper:
     if settings.mode == "auto":
         return AutoGradClipper(optimizer, settings.percentile, settings.history)
     return GradClipper(optimizer, settings.max_norm if settings.mode == "norm" else None)

@@ -1,29 +1,36 @@
 """The library under train.py. These are its public names; only readers/, tables/, chat/ and testing/ add more."""
 
-from .config.loading import Parser, load_config, parse_command_line
-from .config.schema import Config, Section
+from .config.command_line import Parser, parse_command_line
+from .config.loading import load_config
+from .config.schema import Clip, Config, Schedule, Section
 from .config.targets import instantiate
 from .config.yaml import load_config_from_yaml
+from .console import note, say, say_table, warn
 from .data.datasets import Arrays, Rollouts
-from .data.paths import find_files, split_mask, split_source
+from .data.hold_out import split_mask, split_source
+from .data.paths import find_files
 from .data.seeds import derive_seed, set_seed
-from .distributed.accelerator import build_accelerator, default_dtype, init_distributed
+from .distributed.accelerator import build_accelerator, init_distributed
+from .distributed.devices import default_dtype
 from .distributed.fsdp import blocks
-from .distributed.group import gather, get_rank, get_world_size, is_distributed, is_main_process, world_info_from_env
-from .distributed.large_models import frozen_copy, load_later, weights_can_wait, without_weights
+from .distributed.group import gather
 from .distributed.shutdown import run_script
 from .errors import RunError, UserError
 from .files import strict_json, write_rows
-from .log.console import note, say, say_table, warn
 from .log.trackers import init_wandb
-from .modules import freeze_pretrained, get_param_count
+from .model.large_models import frozen_copy, load_later, weights_can_wait, without_weights
+from .model.metrics import AverageMeter, Collect, Mean, reduce_loss
+from .model.modules import freeze_pretrained, get_param_count
+from .model.optim import build_optimizer
+from .model.weights import load_model, save_model
 from .project import __version__, register_project
-from .run import launch_run
-from .step.metrics import AverageMeter, Collect, Mean, reduce_loss
-from .step.optimizers import RateScale, build_optimizer, prepare_optimizers
-from .store.folder import create_run_dir, save_config
-from .store.trained import load_task
-from .store.weights import load_model, save_model
+from .ranks import get_rank, get_world_size, is_distributed, is_main_process, world_info_from_env
+from .run.launch import launch_run
+from .step.optimizers import prepare_optimizers
+from .step.schedulers import RateScale
+from .step.trained import load_task
+from .store.folder import create_run_dir
+from .store.records import save_config
 from .task import Task
 from .tools.inference import evaluate_run, export_run, predict_run
 from .tools.plan import plan_run
@@ -39,7 +46,7 @@ __all__ = [
     "without_weights", "weights_can_wait", "load_later",
     # For train.py:
     "Config", "load_config", "parse_command_line", "run_script", "build_accelerator", "launch_run",
-    "prepare_optimizers", "RateScale",
+    "prepare_optimizers", "RateScale", "Schedule", "Clip",
     # For the other scripts, and for notebooks:
     "load_task", "evaluate_run", "predict_run", "export_run", "plan_run", "run_sweep", "compare_runs",
     "Parser", "strict_json", "register_project", "__version__",

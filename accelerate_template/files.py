@@ -11,12 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from .errors import UserError
 
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-ENCODING_SAMPLE = 1 << 25  # bytes
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 NUMBER = re.compile(r"[-+]?[\d.,]*([eE][-+]?\d+)?%?")
 
@@ -91,8 +87,12 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
-def encoding_of(sample: bytes) -> str:
-    """Names UTF-8, UTF-16, UTF-32 or Windows-1252, by the first `ENCODING_SAMPLE` bytes of a file."""
-    sample = re.sub(rb"\A[A-Za-z]{2,}", b"", sample)  # or a header such as BMI would pass for a picture's signature
-    found = chardet.detect(sample, max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS, compat_names=False)
-    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+@contextmanager
+def writing(option: str, path: Path) -> Iterator[None]:
+    """Names the option if its file cannot be written."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename and ".partial-" not in str(error.filename) and str(error.filename) != str(path):
+            raise  # of another file, such as the task's own
+        raise UserError(f"{option}: cannot write {path}: {error.strerror}") from None

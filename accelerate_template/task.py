@@ -16,14 +16,15 @@ from .config.schema import Section
 from .config.targets import build, resolve
 from .data.seeds import Seed, fork_rng, reseed, spawn_seed
 from .distributed.fsdp import call_with_whole_weights
-from .distributed.group import all_gather_object, current_forward, get_rank, get_world_size
-from .distributed.large_models import building_model
+from .distributed.group import all_gather_object, current_forward
 from .distributed.rendezvous import barrier
 from .errors import UserError
-from .modules import eval_mode, map_leaves, plain_state
-from .step.metrics import Sums, add_to
-from .step.optimizers import build_optimizer
-from .store.serialize import pack
+from .model.large_models import building_model
+from .model.metrics import Sums, add_to
+from .model.modules import eval_mode, map_leaves, plain_state
+from .model.optim import build_optimizer
+from .model.serialize import pack
+from .ranks import get_rank, get_world_size
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -233,4 +234,4 @@ def overrides(task: Task, method: str) -> bool:
 
 def build_task(config: RunConfig, assets: dict[str, Any] | None = None) -> Task:
     """Builds the task that a config names. With a run's `assets`, `prepare` is not called."""
-    return resolve("task", config.task["_target_"])(config, assets)
+    return resolve("task._target_", config.task["_target_"])(config, assets)

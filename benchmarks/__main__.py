@@ -43,7 +43,7 @@ def time_the_loss() -> None:
     if args.text and args.baseline_seconds:
         time_to_loss.run(args.text, args.baseline_seconds, args.plot)
     else:
-        print("The time to a loss needs --text and --baseline-seconds; see docs/speed.md.")
+        print("The time to a loss needs --text and --baseline-seconds; see benchmarks/README.md.")
 
 
 with tempfile.TemporaryDirectory() as cache:

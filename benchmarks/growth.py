@@ -19,9 +19,9 @@ from template.utils import AutoGradClipper
 
 from .measuring import QUIET, ROOT, print_table, python
 from accelerate_template import load_config
-from accelerate_template.data.splits import training_loader
 from accelerate_template.log.logger import parse_row
 from accelerate_template.readers.stream import Stream
+from accelerate_template.step.splits import training_loader
 from accelerate_template.store.checkpointer import Checkpointer
 from accelerate_template.task import build_task
 
@@ -75,7 +75,7 @@ def _time_saves(parts: dict[str, Any]) -> tuple[float, float]:
     stalls, saves = [], []
     with tempfile.TemporaryDirectory(dir=ROOT) as folder:
         Path(folder, "metrics.jsonl").touch()
-        checkpoints = Checkpointer(Path(folder), parts, keep=1)
+        checkpoints = Checkpointer(Path(folder), lambda: {name: parts[name].state_dict() for name in parts}, keep=1)
         for step in range(3):
             start = time.perf_counter()
             checkpoints.save(step, latest=True, best=False)

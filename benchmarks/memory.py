@@ -38,7 +38,8 @@ def make_llama(folder: Path, shape: dict[str, int]) -> int:
 
 
 def note_peaks(notes: str) -> None:
-    from accelerate_template.run import Run
+    from accelerate_template.run.run import Run
+    from accelerate_template.run.state import State
 
     def note(part: str) -> None:
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
@@ -58,8 +59,8 @@ def note_peaks(notes: str) -> None:
 
         setattr(owner, name, noted)
 
-    noting(Run, "_resume", "start", "resume")
-    noting(Run, "save", "training", "saving")
+    noting(State, "resume", "start", "resume")
+    noting(Run, "_save", "training", "saving")
     noting(Run, "finish", "training", "export")
 
 

@@ -1,4 +1,4 @@
-# Trains a Hub model on preference pairs: see docs/post-training.md. It needs the `finetune` extra.
+# Trains a Hub model on preference pairs: see docs/fine-tuning.md. It needs the `finetune` extra.
 task:
   _target_: template.tasks.dpo.DPO
   beta: 0.1

@@ -1,4 +1,4 @@
-# Trains a Hub model on a reward that you write: see docs/post-training.md. It needs the `finetune` extra.
+# Trains a Hub model on a reward that you write: see docs/fine-tuning.md. It needs the `finetune` extra.
 task:
   _target_: template.tasks.grpo.GRPO
   reward: template.tasks.grpo.only_the_answer

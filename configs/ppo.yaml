@@ -1,4 +1,4 @@
-# Proximal policy optimisation: see docs/post-training.md. It needs the `ppo` extra.
+# Proximal policy optimisation: see docs/examples.md. It needs the `ppo` extra.
 task:
   _target_: template.tasks.ppo.PPO
   environment: CartPole-v1 # or any other, with discrete or continuous actions

@@ -25,7 +25,7 @@ PARTS = {
         template/tasks/byol.py template/tasks/dpo.py template/tasks/finetune.py template/tasks/flow.py
         template/tasks/grpo.py template/tasks/image.py template/tasks/lm.py template/tasks/ppo.py template/tasks/sac.py
         template/models/cnn.py template/models/gpt.py template/models/unet.py template/muon.py
-        docs/examples.md docs/flow-samples.png docs/fine-tuning.md docs/post-training.md
+        docs/examples.md docs/flow-samples.png docs/fine-tuning.md
     """,
     "tables": "template/tasks/table.py tests/toy.py tests/toy.yaml docs/data.md",
     "blank": "template/tasks/digits.py",
@@ -110,7 +110,7 @@ def copy_library(left_out: set[Path]) -> None:
     home = REPOSITORY if (REPOSITORY / LIBRARY).is_dir() else REPOSITORY.parents[1]
     for file in sorted((home / LIBRARY).rglob("*")):
         path = file.relative_to(home)
-        if file.suffix in (".py", ".json", ".typed") and left_out.isdisjoint([path, *path.parents]):
+        if file.suffix in (".py", ".typed") and left_out.isdisjoint([path, *path.parents]):
             write(path, file.read_bytes())
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.paths import split_mask, split_source
+from ..console import progress_bar, say, say_table, warn
+from ..data.hold_out import split_mask, split_source
 from ..errors import UserError
-from ..log.console import progress_bar, say, say_table, warn
 from ..readers.cache import cached, remark
 from ..readers.records import Record, Source
 from ..readers.stream import Stream

@@ -12,10 +12,10 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from ..data.seeds import reseed
-from ..distributed.accelerator import dtype_named
-from ..distributed.large_models import load_later, weights_can_wait, without_weights
+from ..distributed.devices import dtype_named
 from ..errors import UserError, cause_of
-from ..modules import freeze_pretrained
+from ..model.large_models import load_later, weights_can_wait, without_weights
+from ..model.modules import freeze_pretrained
 from ..readers.formats import reading
 
 GENERATION, MORE_TEMPLATES = "generation_config.json", "additional_chat_templates"

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config.targets import import_name
-from ..data.paths import split_mask, split_source
+from ..config.targets import resolve
+from ..console import note
+from ..data.hold_out import split_mask, split_source
 from ..errors import RunError, UserError, cause_of
-from ..log.console import note
 from ..readers.records import Source
 from .task import ChatTask
 
@@ -43,13 +43,7 @@ def load_prompts(task: ChatTask, split: str, max_new_tokens: int) -> list[Prompt
 
 
 def find_reward(name: str) -> Reward:
-    try:
-        reward = import_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"task.reward: cannot import {name}: {error}") from error
-    if not callable(reward):
-        raise UserError(f"task.reward: {name} is not a function")
-    return reward
+    return resolve("task.reward", name)
 
 
 def call_reward(reward: Reward, completion: str, prompt: Prompt) -> float:

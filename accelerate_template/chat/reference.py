@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..distributed.large_models import frozen_copy
 from ..errors import UserError
+from ..model.large_models import frozen_copy
 
 
 class Reference(nn.Module):

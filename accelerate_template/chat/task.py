@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ..config.schema import Section
 from ..config.targets import resolve
+from ..console import note, progress_bar, warn
 from ..data.seeds import derive_seed
 from ..distributed.fsdp import is_fsdp
-from ..distributed.large_models import weights_can_wait
 from ..files import write_rows
-from ..log.console import note, progress_bar, warn
+from ..model.large_models import weights_can_wait
 from ..readers.formats import reading
 from ..readers.lines import read_lines
 from ..readers.records import Source
@@ -29,7 +29,7 @@ from .turns import ChatFormat
 
 
 class ChatTask(Task):
-    """A subclass writes `dataset`, `collate` and `forward`. Dropout is off, so that the layout is free."""
+    """A subclass writes `dataset`, `collate` and `forward`. Dropout is off, so any processes train the same."""
 
     class Config(Section):
         messages: str = Field("messages", description="The column with the chats, if the data has it.")
@@ -171,7 +171,7 @@ class ChatTask(Task):
     def _base(self) -> torch.nn.Module:
         """Loads the pretrained model, at the commit that the run began with."""
         commit = self.assets.get("revision") if self.assets.get("name") == self.config.model["name"] else None
-        is_ours = resolve("model", self.config.model["_target_"]) is models.pretrained
+        is_ours = resolve("model._target_", self.config.model["_target_"]) is models.pretrained
         return super().build_model(saved_config=None, **({"revision": commit} if commit and is_ours else {}))
 
 

@@ -1,22 +1,19 @@
 """Makes a config from configs/default.yaml, other files and the command line, and says what is wrong with it."""
 
-import argparse
 import functools
-import inspect
-import json
+import os
 import re
 import reprlib
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from ..console import warn
 from ..errors import UserError, did_you_mean
-from ..log.console import say, warn
 from ..project import project_root
 from .schema import BUDGETS, Config
 from .targets import TARGETED, schema_of
@@ -24,7 +21,6 @@ from .yaml import MAX_DEPTH, load_config_from_yaml, parse_scalar, parse_yaml
 
 Schema = TypeVar("Schema", bound=BaseModel)
 COMMAND_LINE = "command line"
-WEIGHT_KINDS = ("final", "best", "ema", "best-ema")
 LOOKALIKES = {  # text, and what was probably meant
     r"None": "for no value, write null",
     r"(?i:yes|no|on|off)": "for a switch, write true or false",
@@ -35,8 +31,14 @@ _warn_once = functools.cache(warn)
 
 def load_config(files: Sequence[str | Path] = (), overrides: Sequence[str] = (), base: Path | None = None) -> Config:
     """Lays the files, and then each key=value, over `base`, which by default is the project's configs/default.yaml."""
-    base = base or project_root() / "configs" / "default.yaml"
-    layers = Layers([base, *files], overrides, parse_scalar)
+    return resolve_config(
+        Layers([base or project_root() / "configs" / "default.yaml", *files], overrides, parse_scalar)
+    )
+
+
+def resolve_config(layers: "Layers") -> Config:
+    """Checks the merged values, and fills in the defaults."""
+    base, overrides = Path(layers.files[0]), layers.overrides
     for name in TARGETED:
         if isinstance(section := layers.values.get(name), dict):
             settings = {key: value for key, value in section.items() if key != "_target_"}
@@ -96,7 +98,7 @@ class Layers:
         key = re.sub(r"\[(-?\d+)]", r".\1", key)
         self._overridden.add(key)
         is_yaml = text[:1] + text[-1:] in ("[]", "{}", '""', "''")
-        return key, parse_yaml(text, key, self.scalar) if is_yaml else self.scalar(text)
+        return key, parse_yaml(os.fsencode(text), key, self.scalar) if is_yaml else self.scalar(text)
 
     def _add(self, items: Iterable[tuple[str, Any]], source: str) -> None:
         flat = [item for key, value in items for item in flatten({key: value}).items()]
@@ -194,50 +196,3 @@ def _warn_of_a_copied_run(config: Config, source: str, base: Path) -> None:
     is_of_a_run = source not in (COMMAND_LINE, str(base)) and (home / "task.json").exists()
     if is_of_a_run and config.run.dir and Path(config.run.dir).expanduser().resolve() != home.resolve():
         warn(f"{source} is in {home}, but its run.dir is {config.run.dir}, which this trains. Else add run.dir={home}")
-
-
-class Parser(argparse.ArgumentParser):
-    """An argument parser with the arguments that the scripts share, whose errors are one line."""
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see {self.prog} --help")
-
-    def add_overrides(self, help: str) -> None:
-        self.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=help)
-
-    def add_weights(self) -> None:
-        self.add_argument("--weights", choices=WEIGHT_KINDS, default="final")
-
-    def add_config_files(self) -> None:
-        about = "laid over configs/default.yaml; may repeat"
-        self.add_argument("--config", action="append", default=[], metavar="FILE", help=about)
-
-
-def parse_command_line(description: str | None, argv: Sequence[str] | None = None) -> Config:
-    """Returns the config of `[--config FILE]... [key=value]...`. With --help it lists every key, and exits."""
-    parser = Parser(description=description, add_help=False, allow_abbrev=False)
-    parser.add_argument("-h", "--help", action="store_true", help="list every key, after the files and overrides")
-    parser.add_config_files()
-    parser.add_overrides("laid over the files")
-    args = parser.parse_intermixed_args(argv)
-    config = load_config(args.config, args.overrides)
-    if args.help:
-        say(f"{parser.format_help()}\nkeys:")
-        for key, value, meaning in _describe_keys(config):
-            setting = f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"
-            say(f"  {setting:<44} {meaning}")
-        sys.exit(0)
-    return config
-
-
-def _describe_keys(config: Config) -> Iterator[tuple[str, object, str | None]]:
-    values = flat_values(config)
-    for key, field in fields_of(Config):
-        if key not in TARGETED:
-            yield key, values[key], field.description
-            continue
-        section = getattr(config, key)
-        yield f"{key}._target_", section["_target_"], field.description
-        for name, argument in fields_of(schema_of(key, section), f"{key}."):
-            if (value := values.get(name, argument.default)) is not inspect.Parameter.empty:
-                yield name, value, argument.description or f"For {section['_target_'].rpartition('.')[2]}."

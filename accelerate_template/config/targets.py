@@ -28,7 +28,7 @@ def build(key: str, config: Any, /, *args: Any, **kwargs: Any) -> Any:
     own = {name: build(f"{key}.{name}", value) for name, value in config.items() if name not in {*kwargs, "_target_"}}
     if "_target_" not in config:
         return own | kwargs
-    target = resolve(key, config["_target_"])
+    target = resolve(f"{key}._target_", config["_target_"])
     try:
         return target(*args, **own, **kwargs)
     except UserError:
@@ -38,13 +38,13 @@ def build(key: str, config: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def resolve(key: str, target: object) -> Callable[..., Any]:
-    """Returns the class or function of a dotted name."""
+    """Returns the class or function of a dotted name. `key` is the setting that has it."""
     try:
         found = import_name(target) if isinstance(target, str) else target
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UserError(f"{key}._target_: cannot import {target}: {error}") from error
+        raise UserError(f"{key}: cannot import {target}: {error}") from error
     if not callable(found):
-        raise UserError(f"{key}._target_: {target} is not a class or a function")
+        raise UserError(f"{key}: {target} is not a class or a function")
     return found
 
 
@@ -72,7 +72,7 @@ def schema_of(name: str, section: dict[str, Any]) -> type[BaseModel]:
     """Returns the keys that a section accepts, from its task's `Config` or its target's signature."""
     if "_target_" not in section:
         raise UserError(f"{name}._target_ is missing")
-    target: Any = resolve(name, section["_target_"])
+    target: Any = resolve(f"{name}._target_", section["_target_"])
     if name == "task":
         if not hasattr(target, "Config"):
             raise UserError(f"task._target_: {section['_target_']} is not a Task")

@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from ..errors import UserError
-from ..files import encoding_of
 
 MAX_BYTES, MAX_DEPTH = 200_000, 20
 MAX_VALUES, MAX_CHARACTERS = 20_000, 1_000_000  # with aliases expanded
@@ -31,28 +30,29 @@ def load_config_from_yaml(path: str | Path, scalar: Callable[[str], Any] = parse
     try:
         if file.stat().st_size > MAX_BYTES or not file.is_file():
             raise UserError(f"{path}: a config is a file of at most {MAX_BYTES:,} bytes")
-        config = parse_yaml(file.read_text(encoding_of(file.read_bytes())), str(path), scalar)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"{path}: {getattr(error, 'strerror', error)}") from None
+        config = parse_yaml(file.read_bytes(), str(path), scalar)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
     if not isinstance(config, dict | None):
         raise UserError(f"{path}: a config holds `key: value` lines, not a {type(config).__name__}")
     return config or {}
 
 
-def parse_yaml(text: str, source: str, scalar: Callable[[str], Any] = parse_scalar) -> Any:
+def parse_yaml(text: bytes, source: str, scalar: Callable[[str], Any] = parse_scalar) -> Any:
     """Returns the value of a YAML text. `scalar` gives the value of text that is not in quotes."""
     try:
         node = yaml.compose(text, yaml.BaseLoader)
         return None if node is None else _Reader(scalar).value(node)
     except yaml.MarkedYAMLError as error:
-        if mark := re.search(r"(?m)^<{7} ", text):
-            number = text.count("\n", 0, mark.start()) + 1
+        if mark := re.search(rb"(?m)^<{7} ", text):
+            number = text.count(b"\n", 0, mark.start()) + 1
             raise UserError(f"{source}, line {number}: conflict marks from a merge; keep one side of them") from None
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{source}{line}: {' '.join(filter(None, [error.context, error.problem]))}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        problem = "nested too deeply" if isinstance(error, RecursionError) else str(error).splitlines()[0]
-        raise UserError(f"{source}: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{source}: {error.reason} at position {error.position}. Save it as text in UTF-8") from None
+    except RecursionError:
+        raise UserError(f"{source}: nested too deeply") from None
 
 
 def _error_at(node: yaml.Node, problem: str) -> yaml.YAMLError:

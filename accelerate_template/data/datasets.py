@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..distributed.group import is_distributed
+from ..console import warn
 from ..distributed.rendezvous import run_on_each
 from ..errors import RunError, UserError
-from ..log.console import warn
+from ..ranks import is_distributed
 from .seeds import Seed, derive_seed, reseed
 
 MOST_EMPTY_ROLLOUTS = 100  # in a row, where no budget counts them

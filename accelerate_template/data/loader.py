@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from ..distributed.group import get_rank, get_world_size
 from ..errors import UserError
+from ..ranks import get_rank, get_world_size
 from .datasets import Arrays, Batched, Draw, Endless
 from .seeds import derive_seed, reseed
 from .workers import Workers
@@ -139,7 +139,7 @@ class Fetcher:
         )
 
     def collated(self, dataset: Any, indices: np.ndarray, places: range) -> Any:
-        """Fetches each example under the seed of its place, so that augmentation is the same on any layout."""
+        """Fetches each example under the seed of its place, so that augmentation is the same on any processes."""
         if isinstance(dataset, Batched) and self.collate is None:
             if type(dataset) is not Arrays:  # which draws nothing
                 self._seed(places[-1])

@@ -1,60 +1,48 @@
-"""What the `data:` section names: the files of a path, their checksum, and which rows of them each split gets."""
+"""What the `data:` section names: the files of a path, and their checksum."""
 
-import functools
 import glob
 import hashlib
 import importlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
 
-import numpy as np
-
-from ..config.schema import Config
+from ..console import note
 from ..errors import UserError
-from ..files import digest, sha256_of, write_text
-from ..log.console import note
-from .seeds import Seed, derive_seed
+from ..files import sha256_of
+from .cache import cached_lookup, cached_until_touched
 
-T = TypeVar("T")
 NOT_DATA = re.compile(r"(?i)(readme|license)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
-_results: ContextVar[dict[Any, Any]] = ContextVar("results")
+SUFFIXES = {
+    "saved": ".arrow",
+    "images": ".png .jpg .jpeg .jpe .jfif .avif .bmp .gif .webp .tif .tiff .pgm .ppm",
+    "csv": ".csv .tsv .tab",
+    "json": ".jsonl .ndjson .json",
+    "parquet": ".parquet",
+    "text": ".txt .text .md",
+    "workbook": ".xlsx .xlsm .xls .ods",
+}
+FORMATS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
+HAS_READERS = (Path(__file__).parents[1] / "readers").is_dir()  # a blank project has none
 
 
-@contextmanager
-def caching_lookups() -> Iterator[None]:
-    """In this block, such as a launch, a function under `cached_lookup` runs once for the same arguments."""
-    token = _results.set({})
-    try:
-        yield
-    finally:
-        _results.reset(token)
+def unpacked_name(file: Path) -> Path:
+    return file.with_suffix("") if file.suffix.lower() in COMPRESSED else file
 
 
-def cached_lookup(function: Callable[..., T]) -> Callable[..., T]:
-    @functools.wraps(function)
-    def cached(*arguments: object) -> T:
-        results = _results.get({})
-        if (function, arguments) not in results:
-            results[function, arguments] = function(*arguments)
-        return results[function, arguments]
-
-    return cached
+def format_of(file: Path) -> str | None:
+    return FORMATS.get(unpacked_name(file).suffix.lower())
 
 
-note_once = cached_lookup(note)
-
-
-def optional_reader(name: str) -> ModuleType | None:
-    """Returns a module of readers/, which a blank project does not have."""
-    package = __name__.partition(".")[0]
-    has_readers = (Path(__file__).parents[1] / "readers" / f"{name}.py").exists()
-    return importlib.import_module(f"{package}.readers.{name}") if has_readers else None
+def is_hub_name(path: str) -> bool:
+    return (
+        HAS_READERS and bool(HUB_NAME.fullmatch(path)) and not format_of(Path(path)) and not Path(path).parent.exists()
+    )
 
 
 @cached_lookup
@@ -71,7 +59,7 @@ def find_files(path: str | None) -> list[Path]:
     runs = [folder for folder in folders - {local, *local.parents} if is_run(folder)]
     if files := [file for file in map(Path, names) if not any(map(file.is_relative_to, runs))]:
         return files
-    if (formats := optional_reader("formats")) and formats.is_hub_name(path):
+    if is_hub_name(path):
         return []
     raise UserError(f"{path}: {'the folder is empty' if local.is_dir() else 'no such file or folder'}")
 
@@ -98,21 +86,19 @@ def is_run(folder: Path) -> bool:
     return os.path.exists(folder / "task.json") and os.path.exists(folder / "config.yaml")
 
 
-def cache_root() -> Path:
-    """Is beside the cache of Hugging Face's libraries, which people have already put where there is room."""
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(home, "datasets")).expanduser() / "prepared"
-
-
 def data_checksum(path: str | None, is_streamed: bool = False) -> str:
     """Returns a checksum of a path's content. It is empty if the path names no files, as a task's own may not."""
     with suppress(UserError):
         if found := find_files(path):
             files = [file for file in found if not NOT_DATA.fullmatch(file.name) and file.suffix != ".log"]
             return files_checksum(tuple(files or found), is_streamed)
-        if hub := optional_reader("hub"):
-            return hub.fingerprint(path, is_streamed)
+        return hub_reader().fingerprint(path, is_streamed)
     return ""
+
+
+def hub_reader() -> ModuleType:
+    """Is the one import against the library's order, as only the reader of a Hub dataset can give its checksum."""
+    return importlib.import_module("..readers.hub", __package__)
 
 
 @cached_lookup
@@ -129,20 +115,6 @@ def files_checksum(files: tuple[Path, ...], is_streamed: bool) -> str:
     return cached_until_touched(files, "streamed" if is_streamed else "whole", read)
 
 
-def cached_until_touched(files: Sequence[Path], kind: str, read: Callable[[], str]) -> str:
-    """Keeps a checksum in the cache, under the files' names, sizes and times."""
-    stats = [(os.path.abspath(file), file.stat()) for file in files]
-    stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    kept = cache_root() / f"{digest([stamps, kind])}.sum"
-    if os.path.exists(kept):
-        return kept.read_text()
-    found = read()
-    with suppress(OSError):  # then the next launch reads them again
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        write_text(kept, found)
-    return found
-
-
 def _file_checksum(file: Path, is_streamed: bool) -> str:
     try:
         if not is_streamed:
@@ -151,35 +123,3 @@ def _file_checksum(file: Path, is_streamed: bool) -> str:
             return hashlib.sha256(content.read(1 << 16)).hexdigest()
     except OSError as error:
         raise UserError(f"cannot read {file}: {error.strerror}") from None
-
-
-def split_source(config: Config, split: str) -> str | None:
-    """Returns the path of the split "train", "val" or "test"."""
-    data = config.data
-    if split not in ("train", "val", "test"):
-        raise UserError(f"this task has the splits train, val and test, but no {split}")
-    if split == "test" and not data.test_path:
-        raise UserError("the split test needs data.test_path")
-    own = {"train": None, "val": data.val_path, "test": data.test_path}[split]
-    if own and "@" not in own and (formats := optional_reader("formats")) and formats.is_hub_name(own):
-        note_once(f"data.{split}_path names no split, so it is `train` of {own}. For another, add @validation or @test")
-    return own or data.path
-
-
-def split_mask(config: Config, split: str, rows: int) -> np.ndarray:
-    """Returns which rows of `split_source` belong to the split."""
-    if split == "test":
-        return np.ones(rows, bool)
-    mask = held_out(rows, config)
-    return mask if split == "val" and not config.data.val_path else ~mask
-
-
-def held_out(rows: int, config: Config) -> np.ndarray:
-    """Returns which rows of data.path are for validation: none with data.val_path, or else a seeded share."""
-    mask = np.zeros(rows, bool)
-    if not config.data.val_path:
-        if rows < 2:
-            raise UserError(f"{config.data.path} has too few rows to hold some out: {rows}")
-        count = min(max(1, round(rows * config.data.val_fraction)), rows - 1)
-        mask[np.random.RandomState(derive_seed(config.seed, Seed.HOLD_OUT)).permutation(rows)[:count]] = True
-    return mask

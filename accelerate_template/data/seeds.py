@@ -14,7 +14,7 @@ from enum import StrEnum
 import numpy as np
 import torch
 
-from ..distributed.group import get_rank
+from ..ranks import get_rank
 
 
 class Seed(StrEnum):

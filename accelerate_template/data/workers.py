@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..distributed.shutdown import STOP_SIGNALS
+from ..distributed.stopping import STOP_SIGNALS
 from ..errors import UserError, cause_of
 
 In = TypeVar("In")

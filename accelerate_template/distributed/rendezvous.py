@@ -24,7 +24,8 @@ from typing import ClassVar, TypeVar
 import torch.distributed as dist
 
 from ..errors import RunError, UserError, cause_of
-from .group import all_gather_object, is_distributed, is_main_process, world_info_from_env
+from ..ranks import is_distributed, is_main_process, world_info_from_env
+from .group import all_gather_object
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0  # seconds, as are the next three

@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from ..distributed.group import is_main_process
+from ..console import say_table, warn
 from ..errors import UserError, cause_of
 from ..files import write_text
-from ..store.folder import as_dict
-from .console import say_table, warn
+from ..ranks import is_main_process
+from ..store.records import as_dict
 
 STOPPED_TIMEOUT = 3  # seconds that a run which is not finished waits for a tracker, as it may soon be killed
 FINISH_TIMEOUT = 60  # seconds for wandb's own exit hook, which would otherwise outlast a job's time to requeue

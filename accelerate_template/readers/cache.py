@@ -2,29 +2,19 @@
 
 import inspect
 import json
-import os
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from ..data.paths import cache_root, note_once
+from ..data.cache import cache_root, note_once
 from ..errors import UserError
 from ..files import digest
 
 _remarks: ContextVar[dict[str, None]] = ContextVar("remarks")
-
-
-def describe_cache() -> str:
-    size = 0
-    for folder, _, names in os.walk(cache_root()):
-        with suppress(OSError):  # another run is at work there
-            size += sum(os.path.getsize(os.path.join(folder, name)) for name in names)
-    return f"{size / 1e6:,.1f} MB in {cache_root()}" if size > 1e5 else ""
 
 
 def remark(text: str) -> None:

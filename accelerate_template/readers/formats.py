@@ -1,37 +1,12 @@
 """Which of a path's files are the data, and in what format."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..data.paths import NOT_DATA, cached_lookup, find_files
+from ..data.cache import cached_lookup
+from ..data.paths import NOT_DATA, SUFFIXES, find_files, format_of, unpacked_name
 from ..errors import UserError, cause_of
-
-SUFFIXES = {
-    "saved": ".arrow",
-    "images": ".png .jpg .jpeg .jpe .jfif .avif .bmp .gif .webp .tif .tiff .pgm .ppm",
-    "csv": ".csv .tsv .tab",
-    "json": ".jsonl .ndjson .json",
-    "parquet": ".parquet",
-    "text": ".txt .text .md",
-    "workbook": ".xlsx .xlsm .xls .ods",
-}
-FORMATS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
-
-
-def is_hub_name(path: str) -> bool:
-    return bool(HUB_NAME.fullmatch(path)) and not format_of(Path(path)) and not Path(path).parent.exists()
-
-
-def unpacked_name(file: Path) -> Path:
-    return file.with_suffix("") if file.suffix.lower() in COMPRESSED else file
-
-
-def format_of(file: Path) -> str | None:
-    return FORMATS.get(unpacked_name(file).suffix.lower())
 
 
 @cached_lookup

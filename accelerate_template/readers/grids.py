@@ -1,4 +1,7 @@
-"""The rows under the header of a CSV file, a TSV file or a workbook."""
+"""The rows under the header of a CSV file, a TSV file or a workbook.
+
+`csv.Sniffer` does not serve to find the separator: it fails under a title line, and on one column.
+"""
 
 import csv
 import re
@@ -9,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..data.paths import format_of
 from ..errors import UserError
 from .cache import remark
-from .formats import format_of
 from .lines import MAX_LINE, read_lines
 from .workbooks import read_sheet
 

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 from pyarrow.parquet import read_schema
 
-from ..data.paths import cache_root, cached_lookup, files_checksum
-from ..distributed.group import is_main_process
+from ..data.cache import cache_root, cached_lookup
+from ..data.paths import HUB_NAME, files_checksum
 from ..files import digest
-from .formats import HUB_NAME, find_data, reading
+from ..ranks import is_main_process
+from .formats import find_data, reading
 
 
 @cached_lookup

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..config.schema import Config
-from ..data.paths import split_mask, split_source
+from ..console import progress_bar
+from ..data.hold_out import split_mask, split_source
 from ..errors import UserError
-from ..log.console import progress_bar
 from .cache import cached, remark
 from .formats import reading
 from .hub import open_dataset

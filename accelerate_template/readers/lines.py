@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
 import pyarrow as pa
 
 from ..errors import UserError
-from ..files import ENCODING_SAMPLE, encoding_of
 from .cache import remark
 
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODING_SAMPLE = 1 << 25  # bytes
 MAX_LINE = 1 << 26  # characters
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": pa.input_stream}
 TAR = (b"ustar\0", b"ustar ")
@@ -29,7 +31,9 @@ def read_lines(file: Path) -> Iterator[str]:
         sample = content.read(ENCODING_SAMPLE)
     if sample.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1\x15")) or sample[257:263] in TAR:
         raise UserError(f"{file} is an archive or a table: unpack it, or end its name in .gz, .xlsx or .parquet")
-    if not (encoding := encoding_of(sample)).startswith("utf-8"):
+    # In capitals, a header such as BMI would pass for the signature of a picture.
+    found = chardet.detect(sample.lower(), max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS, compat_names=False)
+    if not (encoding := found["encoding"] or "utf-8").startswith("utf-8"):
         remark(f"{file} is not in UTF-8, and is read as {encoding.replace('cp', 'windows-').upper()}")
     del sample
     with io.TextIOWrapper(open_bytes(file), encoding, "surrogateescape") as text:

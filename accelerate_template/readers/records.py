@@ -16,7 +16,6 @@ from .split_names import remark_merged_splits
 from .totals import without_totals
 
 OF_THE_LIBRARY = ("hub", "parquet", "saved")
-MAX_NESTING = 900
 WRAPPERS = ("data", "results", "records", "rows", "items")  # as in {"data": [...]}
 
 
@@ -153,26 +152,12 @@ def _parsed(text: str, file: Path, first_line: int) -> Any:
         value = json.loads(text.rstrip())
         if "\\ud" in text or "\\uD" in text:  # perhaps half of an emoji, where a text was cut
             value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-        if text.count("[") + text.count("{") <= MAX_NESTING or _depth(value) <= MAX_NESTING:
-            return value
+        return value
     except json.JSONDecodeError as error:
         place = f"{file}, line {first_line + error.lineno - 1}"
         raise UserError(f"{place} is not JSON: {error.msg}, at character {error.colno}") from None
-    except RecursionError:  # at a depth that differs between versions of Python
-        pass
-    raise UserError(f"{file}, line {first_line}: nested more deeply than the limit of {MAX_NESTING}")
-
-
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while containers := [item for item in level if isinstance(item, list | dict)]:
-        level = [
-            item
-            for container in containers
-            for item in (container.values() if isinstance(container, dict) else container)
-        ]
-        depth += 1
-    return depth
+    except RecursionError:
+        raise UserError(f"{file}, line {first_line}: nested more deeply than Python can read") from None
 
 
 def require_columns(path: str | None, found: Any, *wanted: str) -> None:

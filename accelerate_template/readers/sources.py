@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..config.schema import Config
-from ..data.paths import split_mask, split_source
+from ..data.hold_out import split_mask, split_source
 from ..errors import UserError
 from ..files import strict_json
 from .cache import cached

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from ..config.schema import Config
 from ..data.datasets import Draw, Endless
-from ..data.paths import split_source
+from ..data.hold_out import split_source
 from ..data.seeds import Seed, derive_seed
 from ..errors import UserError
 from .records import Record, Source
@@ -24,7 +24,7 @@ class Stream(Endless):
     """data.path in blocks of data.shuffle_buffer rows, which `to_examples` turns into small datasets.
 
     A position is a block's start and the examples used of it, so there is no buffer to save or lose. Every process
-    reads the same rows and takes its share of each batch, so the layout is free.
+    reads the same rows and takes its share of each batch, so any number of them trains the same.
     """
 
     def __init__(

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..console import progress_bar
 from ..data.datasets import Batched
 from ..errors import UserError
-from ..log.console import progress_bar
 from .cache import cached, remark
 from .formats import reading
 from .records import Source

@@ -13,32 +13,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..console import warn
 from ..data.datasets import USE_SHARES
 from ..data.loader import Batch
 from ..data.seeds import Seed, derive_seed, reseed
 from ..distributed.accelerator import read_layout
-from ..distributed.ddp import (
-    EARLIER_RELEASE,
-    Buffers,
-    Overlap,
-    OverlappedSum,
-    has_nested_backward,
-    sum_gradients,
-    total_norm,
-)
 from ..distributed.fsdp import is_fsdp, local_part, require_reduced_gradients, reshard
 from ..distributed.group import ForwardPass, Number, all_reduce_numbers, current_forward, to_host
 from ..errors import RunError, UserError
-from ..log.console import note, warn
-from ..modules import edit_count, list_tensors
+from ..model.buffers import Buffers
+from ..model.ddp import Overlap, OverlappedSum, has_nested_backward, sum_gradients, total_norm
+from ..model.metrics import TERM, Sums, SumsCodec, add_to, flatten_sums, loss_terms, sums_of, unflatten_sums
+from ..model.modules import edit_count, list_tensors
 from ..task import Task, overrides
-from .metrics import TERM, Sums, SumsCodec, add_to, flatten_sums, loss_terms, sums_of, unflatten_sums
+from .non_finite import NonFiniteGuard
 from .optimizers import PhaseOptimizer
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-FIRST_SCALE, GROWTH_INTERVAL = 65536.0, 2000  # as in torch's GradScaler
 MODULUS = 4093  # checksums this small add up exactly in float32
 _accumulating: ContextVar["GradientAccumulator | None"] = ContextVar("accumulating", default=None)
 
@@ -77,13 +70,16 @@ class StepResult(NamedTuple):
 class GradientAccumulator:
     """For each phase of a step: `micro_batches`; for each of them `mean_loss` and its `backward`; `all_reduce`."""
 
-    def __init__(
-        self, task: Task, accelerator: "Accelerator", seed: int, max_bad_steps: int, overlap: Overlap | None = None
-    ) -> None:
-        self.task, self.seed, self.overlap = task, seed, overlap
+    def __init__(self, task: Task, accelerator: "Accelerator", optimizers: Sequence[PhaseOptimizer]) -> None:
+        config = task.config
+        self.task, self.seed = task, config.seed
         self.rank, self.world_size = accelerator.process_index, accelerator.num_processes
-        self.device, self.layout, self.sharded = accelerator.device, read_layout(task.config.distributed), is_fsdp(task)
-        self.guard = NonFiniteGuard(accelerator.mixed_precision == "fp16", max_bad_steps)
+        self.device, self.layout, self.sharded = accelerator.device, read_layout(config.distributed), is_fsdp(task)
+        self.overlap = Overlap(config.distributed.overlap, task, self.device, self.layout.reduce_dtype)
+        owned = [id(parameter) for optimizer in optimizers for parameter in optimizer.parameters()]
+        if len(set(owned)) < len(owned):  # each phase's DDP would count the other's use of it
+            self.overlap.obstacle = "phases share a parameter"
+        self.guard = NonFiniteGuard(accelerator.mixed_precision == "fp16", config.train.max_bad_steps)
         self.buffers = Buffers(task)
         self.backward_calls = 0  # in this micro-batch
         self.is_in_backward = False
@@ -109,6 +105,7 @@ class GradientAccumulator:
         """Gives this rank's. They run under a seed of their own, and what follows under a shared one. Collective."""
         is_first_phase = batch is not self.batch
         self.batch, self.optimizer, self._sums = batch, optimizer, {}
+        optimizer.is_accumulating = True
         if is_first_phase and self._has_terms:
             self._count_terms()
         self.buffers.broadcast()
@@ -123,6 +120,8 @@ class GradientAccumulator:
                 if self._defers_replica_sum:
                     self.task.set_requires_all_reduce(self._is_last_micro_batch)  # type: ignore[operator]
                 yield part.data
+                if not self.backward_calls:
+                    raise UserError("each micro-batch needs `loss = run.loss(metrics)`, and then `loss.backward()`")
         finally:
             current_forward.set(None)
             _accumulating.set(None)
@@ -130,8 +129,8 @@ class GradientAccumulator:
                 parameter.requires_grad_(True)
         self._seed(Seed.UPDATE)
 
-    def summed_loss(self, metrics: object) -> Tensor:
-        """Notes the metrics, and returns the loss as a sum over the micro-batch's items."""
+    def mean_loss(self, metrics: object) -> Loss:
+        """Notes the metrics, and returns the micro-batch's mean loss, as a hand-written loop has it."""
         sums = sums_of(metrics, self.task) if metrics != {} else {}  # nothing at all skips the phase
         loss: Any = 0.0
         self._loss_count = 0
@@ -152,30 +151,21 @@ class GradientAccumulator:
         self._check_loss(sums, loss)
         if not _has_graph(loss):  # a micro-batch may have nothing in it
             loss = torch.zeros((), device=self.device, requires_grad=True)
-        self._summed_loss = loss
-        return loss
-
-    def mean_loss(self, metrics: object) -> Loss:
-        """Notes the metrics, and returns the micro-batch's mean loss, as a hand-written loop has it."""
-        summed = self.summed_loss(metrics)
-        mean: Any = summed / _at_least_one(self._loss_count)
-        self._mean_loss = mean
+        mean: Any = loss / _at_least_one(self._loss_count)
+        self._summed_loss, self._mean_loss = loss, mean
         mean.__class__ = Loss  # `as_subclass` would cost one more operation
         return mean
 
-    @property
-    def weight(self) -> Tensor:
-        """For the summed loss's `backward`: an example's share of the global batch, times fp16's loss scale."""
-        share = self.guard.loss_scale / self.batch.size * (self.world_size if self.sharded else 1)  # FSDP averages
-        return _constant(0.0 if self._forward.is_padding else share, self._summed_loss.dtype, self.device)
-
     def backward(self, loss: Loss, gradient: Tensor | None, **options: Any) -> None:
+        """Sends the summed loss backward, weighed by an example's share of the global batch and fp16's loss scale."""
+        share = self.guard.loss_scale / self.batch.size * (self.world_size if self.sharded else 1)  # FSDP averages
+        weight = _constant(0.0 if self._forward.is_padding else share, self._summed_loss.dtype, self.device)
         is_unedited = loss is self._mean_loss and gradient is None and not loss.was_changed_in_place()
         if is_unedited:  # the division and the count would cancel, but for their rounding
-            root, weight = self._summed_loss, self.weight
+            root = self._summed_loss
         else:
             root = loss.as_subclass(Tensor)
-            weight = (self.weight * self._loss_count * (1 if gradient is None else gradient)).to(root.dtype).detach()
+            weight = (weight * self._loss_count * (1 if gradient is None else gradient)).to(root.dtype).detach()
         self.backward_calls += 1
         self.optimizer.has_partial_gradients = True
         if self._is_first_step and not self._obstacle:
@@ -195,11 +185,13 @@ class GradientAccumulator:
     def all_reduce(self, flags: Sequence[float]) -> StepResult:
         """Leaves the global batch's gradient in the parameters, and sums `flags` in the same message. Collective."""
         self._summed_loss = self._mean_loss = self._no_loss  # frees the graph
+        self.optimizer.is_accumulating = self.optimizer.has_partial_gradients = False
+        self.optimizer.has_usable_gradients = False
         if self.sharded:
             self._finish_fsdp_pass()
         self.optimizer.refresh()
         parameters = [parameter for parameter in self.optimizer.parameters() if parameter.requires_grad]
-        if self._is_first_step and self.overlap:
+        if self._is_first_step:
             is_sparse = any(weight.grad is not None and weight.grad.is_sparse for weight in parameters)
             self.overlap.agree_on("a gradient is sparse" if is_sparse else self._obstacle)
         if self.optimizer.phase and not all_reduce_numbers([bool(self._sums)])[0]:
@@ -226,7 +218,8 @@ class GradientAccumulator:
             raise UserError(f"the loss does not depend on any parameter {whose}: is it detached, or are all frozen?")
         step, phase = self.task.run_info.step, self.optimizer.phase
         self.guard.update(finite, math.isfinite(loss), step, phase, items_per_example if "loss" in terms else 1)
-        return StepResult(sums, items, norm * factor, finite and items > 0, flags)
+        self.optimizer.has_usable_gradients = finite and items > 0
+        return StepResult(sums, items, norm * factor, self.optimizer.has_usable_gradients, flags)
 
     def _read(self, parameters: list[Tensor], flags: Sequence[float]) -> tuple[Sums, float, list[float]]:
         """On one process there is nothing to sum. Returns the metrics, the norm and the flags, in one read."""
@@ -271,7 +264,7 @@ class GradientAccumulator:
         return self.layout.replicas > 1 and not self.layout.find_unused_parameters
 
     def _choose_sum(self) -> OverlappedSum | None:
-        if not (self.overlap and self.overlap.is_on) or self._is_first_step:
+        if not self.overlap.is_on or self._is_first_step:
             return None
         self.optimizer.refresh()
         trainable = [parameter for parameter in self.optimizer.parameters() if parameter.requires_grad]
@@ -321,15 +314,13 @@ class GradientAccumulator:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        obstacle = self.overlap.obstacle if self.overlap else EARLIER_RELEASE
         # The names' order is kept because a number's place in the all-reduce changes how it rounds.
-        return self.guard.state_dict() | {"names": self._codec.names, "overlap_obstacle": obstacle}
+        return self.guard.state_dict() | {"names": self._codec.names, "overlap_obstacle": self.overlap.obstacle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.guard.load_state_dict(state)
         self._codec.names = state["names"]
-        if self.overlap:
-            self.overlap.obstacle = state["overlap_obstacle"]
+        self.overlap.obstacle = state["overlap_obstacle"]
 
 
 def local_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -355,62 +346,3 @@ def _has_graph(value: Number) -> bool:
 @functools.lru_cache(8)
 def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
-
-
-class Diverged(RunError):
-    """Too many steps in a row were not finite."""
-
-    first_step = 0  # of those
-
-
-class NonFiniteGuard:
-    """Deals with steps that are not finite: moves fp16's loss scale, and gives up after too many."""
-
-    def __init__(self, fp16: bool, max_bad_steps: int) -> None:
-        self.fp16, self.max_bad_steps = fp16, max_bad_steps
-        self.loss_scale = FIRST_SCALE if fp16 else 1.0
-        self.good_steps = 0  # in a row
-        self.bad_phases: dict[str, int] = {}  # and for how many steps in a row
-
-    @property
-    def bad_steps(self) -> int:
-        return max(self.bad_phases.values(), default=0)
-
-    def update(
-        self, finite: bool, loss_is_finite: bool, step: int, phase: str | None = None, items_per_example: float = 1
-    ) -> None:
-        key = phase or ""
-        if finite:
-            self.good_steps += 1
-            self.bad_phases.pop(key, None)
-            if self.fp16 and self.good_steps % GROWTH_INTERVAL == 0:
-                self.loss_scale *= 2
-            return
-        self.good_steps = 0
-        if self.fp16 and loss_is_finite and self.loss_scale > 2**-10:  # a routine overflow
-            return self._lower_scale(step, items_per_example)
-        self.bad_phases[key] = self.bad_phases.get(key, 0) + 1
-        what = ("gradient" if loss_is_finite else "loss") + (f" of {phase}" if phase else "")
-        if self.bad_steps >= self.max_bad_steps:
-            error = Diverged(
-                f"the {what} was not finite for {self.bad_steps} steps in a row, up to step {step + 1}. "
-                "Checkpoints from before are intact. Try a lower optim.lr."
-            )
-            error.first_step = max(1, step + 2 - self.bad_steps)
-            raise error
-        warn(f"step {step + 1}: the {what} is not finite, so the update is skipped. run.replay={step + 1} shows why")
-
-    def _lower_scale(self, step: int, items_per_example: float) -> None:
-        """The first scale is meant for a mean, but multiplies a loss that is summed over an example's items."""
-        if self.loss_scale == FIRST_SCALE:
-            note(f"step {step + 1} overflowed fp16 and is skipped. That is routine, and lowers the loss scale")
-            self.loss_scale /= 2 ** max(0, math.ceil(math.log2(items_per_example))) if step == 0 else 1
-        self.loss_scale /= 2
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("fp16", "loss_scale", "good_steps", "bad_phases")}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.good_steps, self.bad_phases = state["good_steps"], state["bad_phases"]
-        if self.fp16 and state["fp16"]:
-            self.loss_scale = state["loss_scale"]

@@ -18,7 +18,8 @@ from torch import Tensor
 from ..distributed.fsdp import full_tensor, is_sharded_by_rows, local_part, shard_count
 from ..errors import UserError
 from ..files import fsync, sha256_of, write_text
-from .serialize import StoredTensor, TensorFile, host_copy, pack, unpack, write_tensors
+from ..model.serialize import pack, unpack
+from ..model.tensor_files import StoredTensor, TensorFile, host_copy, write_tensors
 from .upgrade import FORMAT, require_known_format, upgrade_manifest, upgrade_part
 
 LATEST, BEST = "checkpoints", "best"  # the two folders of a run that hold checkpoints

@@ -1,4 +1,4 @@
-"""Saves a run's state in the background, keeps the newest and the best checkpoints, and restores one.
+"""Saves a run's state in the background, and keeps the newest and the best checkpoints.
 
 checkpoint.py has the format of a single one, and its atomic commit.
 """
@@ -6,68 +6,18 @@ checkpoint.py has the format of a single one, and its atomic commit.
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
-from ..distributed.group import get_rank
+from ..console import warn
 from ..distributed.rendezvous import Job, barrier, run_on_main
-from ..errors import RunError, UserError
+from ..errors import RunError
 from ..files import fsync
-from ..log.console import warn
-from ..modules import named_tensors, plain_name, plain_state
+from ..ranks import get_rank
 from . import checkpoint
-from .checkpoint import BEST, KEEP, LATEST, Checkpoint, Snapshot, list_checkpoints, step_of
-from .serialize import StoredTensor, read_like, read_whole
-from .weights import load_weights
-
-Parts = Mapping[str, Any]  # modules, and other things with `state_dict` and `load_state_dict`; None is left out
-
-
-def state_of(parts: Parts) -> dict[str, Any]:
-    return {
-        name: plain_state(part) if isinstance(part, nn.Module) else part.state_dict()
-        for name, part in parts.items()
-        if part is not None
-    }
-
-
-def restore(source: Path | Checkpoint, parts: Parts) -> None:
-    """Loads each part that the checkpoint has. Under FSDP, a rank reads only its own rows."""
-    source = source if isinstance(source, Checkpoint) else Checkpoint(source)
-    for name, part in parts.items():
-        if part is None:
-            continue
-        is_module = isinstance(part, nn.Module)
-        if name == "ema":
-            state = _read_ema(source, None if is_module else parts["task"])
-        else:
-            state = source.read(name, lazily=is_module or getattr(part, "reads_lazily", False))
-        if state is None and name.startswith("optimizers"):
-            warn(f"{source.folder} has no {name}, so these begin afresh")
-        try:
-            if state is not None:
-                load_weights(part, state) if is_module else part.load_state_dict(state)
-        except (KeyError, ValueError) as error:
-            raise UserError(f"{source.folder}: the saved {name} does not fit this config: {error}") from None
-
-
-def _read_ema(source: Checkpoint, task: nn.Module | None) -> dict[str, Any]:
-    """Given the task, returns tensors that are sharded as its own are, so that the EMA needs to know no files."""
-    state = source.read("ema", lazily=True)
-    if state is None:  # it was turned on since, and begins at the weights
-        state = {f"module.{key}": value for key, value in source.read("task", lazily=True).items()}
-        state["_extra_state"] = torch.tensor(0)
-    if task is None:
-        return state
-    for name, tensor in named_tensors(task).items():
-        if isinstance(value := state.get(key := f"module.{plain_name(name)}"), StoredTensor):
-            state[key] = read_like(value, tensor)
-    return read_whole(state)
+from .checkpoint import BEST, KEEP, LATEST, Snapshot, list_checkpoints, step_of
 
 
 class Checkpointer:
@@ -79,12 +29,12 @@ class Checkpointer:
     def __init__(
         self,
         run: Path,
-        parts: Parts,
+        get_state: Callable[[], dict[str, Any]],
         keep: int,
         keep_every: int | None = None,
         check_folder: Callable[[], None] = lambda: None,
     ) -> None:
-        self.run, self.parts, self.check_folder = run, parts, check_folder
+        self.run, self.get_state, self.check_folder = run, get_state, check_folder
         self.keep, self.keep_every = {LATEST: keep, BEST: 1}, keep_every
         self.writing: Future[None] | None = None
         self._writer = ThreadPoolExecutor(1)
@@ -94,7 +44,7 @@ class Checkpointer:
     def save(self, step: int, latest: bool, best: bool) -> None:
         """Starts a checkpoint, and returns when the state is copied. Collective."""
         self.wait()
-        snapshot = checkpoint.take_snapshot(state_of(self.parts), get_rank())
+        snapshot = checkpoint.take_snapshot(self.get_state(), get_rank())
         kinds = [kind for kind, is_wanted in [(BEST, best), (LATEST, latest)] if is_wanted]
         key = Job.current.next_key() if Job.current else ""
         self.writing = self._writer.submit(self._write, step, kinds, snapshot, get_rank(), key, prune=True)
@@ -103,7 +53,7 @@ class Checkpointer:
         """Writes a checkpoint now, and removes no other. Collective, unless this rank has the whole state `alone`."""
         self.wait_quietly()
         rank = 0 if alone else get_rank()
-        snapshot = checkpoint.take_snapshot(state_of(self.parts), rank)
+        snapshot = checkpoint.take_snapshot(self.get_state(), rank)
         self._write(step, [LATEST], snapshot, rank, "fault/shard", prune=False)
 
     def wait(self) -> None:

@@ -1,57 +1,45 @@
-"""The run folder: its small files, its lock, and whether a config may continue the run that it holds."""
+"""The run folder of a config: what it holds, and where a launch goes on from."""
 
-import errno
-import fcntl
 import itertools
-import json
 import os
-import secrets
 import shutil
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from ..config.loading import flat_values, load_config
-from ..config.schema import Config, Data
-from ..config.yaml import dump_yaml
-from ..data.paths import data_checksum, is_run
-from ..distributed.group import get_rank, get_world_size, is_main_process
+from ..config.schema import Config
+from ..console import note, warn
+from ..data.paths import is_run
 from ..distributed.rendezvous import run_on_each, run_on_main
 from ..errors import RunError, UserError
-from ..files import sha256_of, strict_json, write_text
-from ..log.console import note, warn
-from ..project import warn_of_moved_files
+from ..ranks import get_rank, get_world_size, is_main_process
+from .changes import data_checksums, list_changes, warn_of_a_new_split
 from .checkpoint import BEST, LATEST, is_checkpoint, is_intact, list_checkpoints, require_intact, run_of, step_of
-from .upgrade import FORMAT, data_checksums_of, require_known_format, upgrade_summary, upgrade_task_record
+from .lock import LOCK, FolderLock
+from .records import Json, damaged_weights, read_json, read_run, read_task_record, save_config, write_json
+from .upgrade import data_checksums_of
 
-Json = dict[str, Any]
 State = Literal["new", "unfinished", "changed", "finished"]
-LOCK, REFERENCE = ".lock", "reference.safetensors"
+REFERENCE = "reference.safetensors"
 # What a run replaces or deletes, and the folders in which it only adds to what is there.
 WRITTEN = f"""
 config.yaml task.json metrics.jsonl summary.json launches.jsonl launch-*.patch evaluations.jsonl trace.json {REFERENCE}
 checkpoints best model.safetensors ema.safetensors pretrained media/**/step-* tensorboard/*/events.out.*
 """.split()
 ADDED_TO = ["code", "media", "tensorboard", "wandb"]
-# The keys that a launch may change, as they leave the result alone.
-FREE_KEYS = (
-    *("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed."),
-    *("data.workers", "data.worker_start", "data.test_path", "train.micro_batch_size", "train.compile"),
-)
 _runs_in_this_process = itertools.count(1)
 
 
 class RunFolder:
-    """Finds out what the folder of a config holds, and locks it. Nothing is written before `begin`. Collective.
+    """Finds out what the folder of a config holds. Collective.
 
+    An unfinished run is locked, and its damaged checkpoints are set aside. Nothing else is written before `begin`.
     Only rank 0 looks for files that may not be there, as NFS would remember on the others that they were missing.
     """
 
     def __init__(self, config: Config) -> None:
-        warn_of_moved_files()
         self.config, self._link = config, _restart_link()
         self.data = run_on_main(lambda: data_checksums(config.data))
         name, state = run_on_main(self._inspect)
@@ -136,15 +124,6 @@ class RunFolder:
     def write_json(self, name: str, content: Json) -> None:
         self.check()
         write_json(self.path / name, content)
-
-    def write_failure(self, summary: Json) -> None:
-        try:
-            self.write_json("summary.json", summary)
-        except OSError:  # a full disk has no room for a new file, but the old one's block is ours
-            with (self.path / "summary.json").open("r+") as file:
-                text = file.read().replace('"status": "running"', '"status":  "failed"')
-                file.seek(0)
-                file.write(text)
 
     def discard(self) -> None:
         """Takes back `begin`, for a new run that turned out to be a mistake before it had a result."""
@@ -234,64 +213,6 @@ def _restart_link() -> Path | None:
     return attempt.parents[2] / f"run{suffix}" if attempt.parent.parent.name.startswith("attempt_") else None
 
 
-class FolderLock:
-    """Keeps other launches out of a run folder, and checks that all ranks see the same one. Collective."""
-
-    def __init__(self, run: Path) -> None:
-        self.run = run
-        probe = run_on_main(self._acquire)
-        blind = sum(run_on_each(lambda: probe not in _fresh_listing(run)))
-        if is_main_process():
-            (run / probe).unlink()
-        if blind:
-            raise UserError(
-                f"{blind} of {get_world_size()} processes cannot see {run}: "
-                "run.dir must be on a file system that all machines share"
-            )
-        if not is_main_process():
-            self._file = (run / LOCK).open()
-        self._identity = os.fstat(self._file.fileno())
-
-    def is_in_place(self) -> bool:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return os.path.samestat(self._identity, os.stat(self.run / LOCK))
-        return False
-
-    def release(self) -> None:
-        self._file.close()
-
-    def _acquire(self) -> str:
-        """The system frees this kind of lock when its process dies, and loader workers do not inherit it."""
-        try:
-            self._file = (self.run / LOCK).open("a")
-        except OSError as error:
-            raise UserError(f"run.dir: cannot write in {self.run}: {error.strerror}") from None
-        try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                self.release()
-                raise UserError(f"{self.run} is in use by another launch") from None
-            warn(f"{self.run} cannot be locked ({error.strerror}), so take care to launch it only once")
-        for leftover in self.run.glob(".partial-*"):
-            with suppress(OSError):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        probe = self.run / f".partial-{secrets.token_hex(8)}"
-        probe.touch()
-        return probe.name
-
-
-def _fresh_listing(folder: Path) -> list[str]:
-    """Listing a folder makes NFS forget which names it did not find there, so this lists each one on the way."""
-    names: list[str] = []
-    for step in [*reversed(folder.absolute().parents), folder]:
-        try:
-            names = os.listdir(step)
-        except OSError:
-            names = []
-    return names
-
-
 def state_of_folder(path: Path, config: Config, data: dict[str, str]) -> State:
     """Tells what a folder holds for this config. Raises if it holds something else."""
     if is_checkpoint(path) and is_run(run := run_of(path)):
@@ -323,36 +244,6 @@ def state_of_folder(path: Path, config: Config, data: dict[str, str]) -> State:
     return "unfinished" if damaged else "finished"
 
 
-def data_checksums(data: Data) -> dict[str, str]:
-    return {"data.path": data_checksum(data.path, data.streaming), "data.val_path": data_checksum(data.val_path)}
-
-
-def list_changes(before: Config, now: Config, data_before: dict[str, str], data_now: dict[str, str]) -> list[str]:
-    """Returns a line for each change that would alter the result. Data is compared by content, so it may move."""
-    old, new = flat_values(before), flat_values(now)
-    lines = []
-    for key in old | new:
-        has_other_content = key in data_now and data_before[key] != data_now[key]
-        has_only_moved = data_now.get(key) and not has_other_content
-        if old.get(key) != new.get(key) and not key.startswith(FREE_KEYS) and not has_only_moved:
-            was, is_now = ("unset" if values.get(key) is None else values[key] for values in (old, new))
-            lines.append(f"{key}: was {was}, is now {is_now}")
-        elif has_other_content:
-            lines.append(f"{key}: the content of {new[key]} {'changed' if data_now[key] else 'is missing'}")
-    return lines
-
-
-def warn_of_a_new_split(before: Config, now: Config, is_other_data: bool = False) -> None:
-    """`is_other_data` tells that data.path has other content, which may be the old rows and some more."""
-    is_new_draw = (now.seed, now.data.val_fraction) != (before.seed, before.data.val_fraction)
-    if not now.data.val_path and (is_other_data or (is_new_draw and now.data.path == before.data.path)):
-        cause = "the content of data.path" if is_other_data else "seed or data.val_fraction"
-        warn(
-            f"{cause} changed, so the hold-out has moved, and may hold rows that the weights were trained on. "
-            "To keep it fixed, use data.val_path"
-        )
-
-
 def create_run_dir(root: str | Path = "runs", name: str = "") -> Path:
     """Makes a new folder in `root`, named for the time and `name`. Every rank gets the same one. Collective."""
 
@@ -366,51 +257,3 @@ def create_run_dir(root: str | Path = "runs", name: str = "") -> Path:
             attempt += 1
 
     return Path(run_on_main(create))
-
-
-def as_dict(config: Any) -> Json:
-    return dict(config) if isinstance(config, Mapping) else config.model_dump(mode="json")
-
-
-def save_config(config: Any, folder: str | Path) -> None:
-    """Writes a dict or a pydantic model to config.yaml in the folder, from rank 0."""
-    if is_main_process():
-        write_text(Path(folder).expanduser() / "config.yaml", dump_yaml(as_dict(config)))
-
-
-def write_json(path: Path, content: Json) -> None:
-    write_text(path, strict_json({"format": FORMAT, **content}, indent=2) + "\n")
-
-
-def read_json(path: Path) -> Json:
-    """Returns the content of a versioned file, or nothing if the file is missing or damaged."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    if not isinstance(content, dict) or "format" not in content:
-        return {}
-    require_known_format(content, path)
-    return content
-
-
-def read_task_record(run: Path) -> Json:
-    """Returns task.json: the task's `assets`, the checksums of its `data`, and other facts of how it began."""
-    if not {"assets", "data"} <= (record := read_json(run / "task.json")).keys():
-        raise UserError(f"{run / 'task.json'} is missing or damaged")
-    return upgrade_task_record(record)
-
-
-def read_run(run: Path, overrides: list[str] | None = None) -> tuple[Config, Json]:
-    """Returns a run's config, and its task.json."""
-    if not os.path.isfile(run / "config.yaml"):
-        raise UserError(f"{run} is not a run folder: it has no config.yaml")
-    record = read_task_record(run)
-    return load_config(overrides=overrides or [], base=run / "config.yaml"), record
-
-
-def damaged_weights(run: Path, summary: Json, *names: str) -> list[Path]:
-    """Returns those of a finished run's files of weights, or of the named ones, that are not as it wrote them."""
-    checksums = upgrade_summary(summary, None)["checksums"]
-    files = {run / name: known for name, known in checksums.items() if name in (names or checksums)}
-    return [file for file, known in files.items() if not file.is_file() or (known and sha256_of(file) != known)]

@@ -1,8 +1,9 @@
 """Reads what earlier releases stored. The rest of the library knows only today's format.
 
-Each function goes by the content and not by the format's number, as an old train.py writes old parts into a new file.
+Each function goes by the content, as 0.3 ran old scripts, which wrote old parts into its files.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..config.schema import Data
-from ..data.paths import cached_until_touched, files_checksum, find_files, optional_reader
-from ..distributed.ddp import EARLIER_RELEASE
+from ..config.yaml import parse_scalar
+from ..data.cache import cached_until_touched
+from ..data.paths import HAS_READERS, files_checksum, find_files, hub_reader
 from ..errors import UserError
 from ..files import digest, sha256_of
+from ..model.ddp import EARLIER_RELEASE
 
 FORMAT = 3
 
@@ -21,6 +24,12 @@ FORMAT = 3
 def require_known_format(content: dict[str, Any], path: Path) -> None:
     if content.get("format") not in range(1, FORMAT + 1):
         raise UserError(f"{path} has format {content.get('format')}, and this version reads up to format {FORMAT}")
+
+
+def upgrade_setting(text: str) -> Any:
+    """Reads a value of a stored config, whose `_target_` may name what has since moved out of its module."""
+    text = re.sub(r"^(\w+)\.training\.muon\.Muon$", r"\1.muon.Muon", text)
+    return parse_scalar(re.sub(r"^\w+(?=\.chat\.models\.pretrained$)", "accelerate_template", text))
 
 
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +105,7 @@ def data_checksums_of(record: dict[str, Any], data: Data, now: dict[str, str]) -
 
 def _format_1_checksums(path: str, is_streamed: bool) -> list[str]:
     """Format 1 took a folder's files of one known kind, or else all, and of the Hub the commit and not the content."""
-    files, hub = find_files(path), optional_reader("hub")
+    files, hub = find_files(path), hub_reader() if HAS_READERS else None
     if hub and not files:
         return [hub.open_dataset(path, is_streamed)._fingerprint] if not is_streamed else []
     found = [cached_until_touched(files, "0.1", lambda: digest([sha256_of(file) for file in files]))]

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..console import progress_bar
 from ..errors import UserError
-from ..log.console import progress_bar
 from ..readers.cache import cached, remark
 from ..readers.grids import MAX_COLUMNS, fold
 from ..readers.records import Record, Source, require_columns
@@ -80,11 +80,6 @@ class Chunk:
         with pa.memory_map(str(self.path)) as file:
             return pa.ipc.open_file(file).get_batch(0)[field].take(places)
 
-    @property
-    def cells(self) -> Any:
-        """For the table task of release 0.1."""
-        return pa.table({name: self.text(name) for name in self.names})
-
 
 @functools.lru_cache(4)
 def _places(names: tuple[str, ...]) -> dict[str, int]:
@@ -92,8 +87,6 @@ def _places(names: tuple[str, ...]) -> dict[str, int]:
 
 
 class Table:
-    notes: list[str] = []  # for the table task of release 0.1; today they are printed as they are found
-
     def __init__(
         self, path: str | None, expected: Collection[str], with_totals: bool = True, with_blanks: bool = False
     ) -> None:

@@ -1,4 +1,4 @@
-"""Checks a project's own configs: that they resume exactly and train the same on another layout, also on its GPUs.
+"""Checks a project's own configs: that they resume exactly and train the same on other processes, also on its GPUs.
 
 `python -m accelerate_template.testing.config_checks [train.py's arguments]` is `make check-gpu`.
 """
@@ -18,15 +18,15 @@ import pytest
 import torch
 
 from ..config.loading import load_config
-from ..modules import is_batch_norm
-from ..project import read_launches
-from ..store.trained import load_task
+from ..log.launches import read_launches
+from ..model.modules import is_batch_norm
+from ..step.trained import load_task
 from .launching import Result, curve, outcome, rows, script, start, summary, train
 
 QUIET = ["log.every=1", "wandb.mode=disabled"]
 ON_CPU = [*QUIET, "train.precision=fp32", "train.compile=false"]
 FEWEST_STEPS, MOST_STEPS, SECONDS_TO_LEARN = 5, 300, 15.0
-OUT_OF_REACH = r"error: .*(no such file|cannot read the (model|tokenizer)|No module named '[^.]*').*"
+OUT_OF_REACH = r"error: .*(no such file|couldn't connect|cannot find the requested files|No module named '[^.]*').*"
 IF_MEANT = "If this is meant, set `depends_on_layout = True` in the task."
 
 
@@ -164,7 +164,7 @@ def check_devices(folder: Path, settings: Sequence[str]) -> Iterator[tuple[str, 
             yield (
                 name,
                 gap < 1e-3 or depends_on_layout,
-                found + ("; the task depends on the layout" if depends_on_layout else ""),
+                found + ("; the task depends on the processes" if depends_on_layout else ""),
             )
         except AssertionError as error:
             yield name, False, _last_error(error)

@@ -1,5 +1,6 @@
 """For pytest: runs a project's scripts as real processes, and reads what they wrote."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -24,11 +25,12 @@ from safetensors.torch import load_file
 
 from ..project import project_root
 
-ROOT = project_root()
+ROOT, LIBRARY = project_root(), "accelerate_template"
 BIN = Path(sys.executable).parent
 HAS_GPU = torch.cuda.device_count() > 0  # `is_available` would start CUDA, which does not survive a fork
 TIMED = ("speed/", "train_seconds", "memory/")  # the log's keys that differ between equal runs
 DERIVED = {"grad_norm_max", "grad_norm_max_step", "clip_share"}  # from grad_norm; earlier releases lack them
+BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
 # Each process on the CPU is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
 OPTIONAL = {"readers": ["datasets"], "chat": ["peft", "transformers.generation.utils"]}  # by the folder that uses them
@@ -91,13 +93,22 @@ class Result(NamedTuple):
 
 
 class Job:
-    """A script on the CPU, on so many ranks; or with `processes=None` any command. A variable that is None is unset."""
+    """A script on the CPU, on so many ranks; or with `processes=None` any command. A variable that is None is unset.
+
+    With `project`, the script is that of another project, and runs there.
+    """
 
     started: ClassVar[list["Job"]] = []
 
     def __init__(
-        self, *argv: object, processes: int | None = 1, env: Mapping[str, str | None] | None = None, cwd: Path = ROOT
+        self,
+        *argv: object,
+        processes: int | None = 1,
+        env: Mapping[str, str | None] | None = None,
+        cwd: Path | None = None,
+        project: Path = ROOT,
     ) -> None:
+        cwd = cwd or project
         words = list(map(str, argv))
         variables = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
         self.scratch = tempfile.TemporaryDirectory()
@@ -114,7 +125,7 @@ class Job:
             place = {**group, "RANK": str(rank), "LOCAL_RANK": str(rank)} if processes != 1 else {}
             own = {"ACCELERATE_USE_CPU": "true", **place, **variables}
             context: Any = SERVER if own["ACCELERATE_USE_CPU"] == "true" else multiprocessing.get_context("spawn")
-            self.ranks.append(context.Process(target=_become, args=(ROOT, words, own, cwd, self.logs)))
+            self.ranks.append(context.Process(target=_become, args=(project, words, own, cwd, self.logs)))
             self.ranks[-1].start()
         Job.started.append(self)
 
@@ -139,7 +150,15 @@ class Job:
         return found
 
     def kill(self) -> Result:
-        for process in self.family():
+        """Stops every process before it kills any, as one that still ran could start another that outlives it."""
+        stopped: list[psutil.Process] = []
+        while running := [process for process in self.family() if process not in stopped]:
+            for process in running:
+                with suppress(psutil.Error):
+                    process.suspend()
+                    wait_until(lambda: process.status() not in BUSY)  # noqa: B023
+            stopped += running
+        for process in stopped:
             with suppress(psutil.Error):
                 process.kill()
         return self.wait()
@@ -158,12 +177,18 @@ def _become(root: Path, argv: list[str], env: dict[str, str], cwd: Path, logs: l
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     if "WITHOUT_DROPOUT" in env:
         _turn_dropout_off()
+    if root != ROOT:
+        sys.path.insert(0, str(root))
+    if root != ROOT and (root / LIBRARY).is_dir():  # its own copy
+        for name in [name for name in sys.modules if name.partition(".")[0] == LIBRARY]:
+            del sys.modules[name]
+    gc.freeze()  # or each collection would visit, and so copy, all that the server has imported
     sys.argv = argv
     runpy.run_path(str(root / argv[0]), run_name="__main__")
 
 
 def _turn_dropout_off() -> None:
-    """Its masks depend on the layout, and would hide whatever else does."""
+    """Its masks depend on the processes, and would hide whatever else does."""
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
         setattr(F, name, lambda input, *args, **kwargs: input)
     attend, build_rnn = F.scaled_dot_product_attention, torch.nn.RNNBase.__init__

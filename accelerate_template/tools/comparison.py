@@ -18,12 +18,13 @@ import numpy as np
 from ..config.loading import fields_of, flatten
 from ..config.schema import Config
 from ..config.yaml import load_config_from_yaml
+from ..console import warn
 from ..errors import UserError, did_you_mean
-from ..log.console import is_score, warn
+from ..log.display import is_score
+from ..log.launches import read_launches
 from ..log.logger import parse_row
-from ..project import read_launches
-from ..step.evaluation import higher_is_better
-from ..store.folder import read_json
+from ..step.best import higher_is_better
+from ..store.records import read_json
 
 POINTS = 300  # of a curve
 SPIKY = [re.compile(key + rb'": (-?\d[\d.e+-]*)') for key in (rb"/loss", rb'"grad_norm_max(?:/[^"]*)?')]

@@ -3,30 +3,32 @@
 import math
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import torch
 
 from ..config.schema import Config
-from ..data.paths import caching_lookups
+from ..console import warn
+from ..data.cache import caching_lookups
 from ..data.seeds import fork_rng, set_seed
-from ..data.splits import open_splits
-from ..distributed.accelerator import DTYPES, build_accelerator, dtype_named
-from ..distributed.group import is_main_process, world_info_from_env
+from ..distributed.accelerator import build_accelerator
+from ..distributed.devices import DTYPES, dtype_named
 from ..distributed.rendezvous import run_on_main
 from ..errors import UserError
-from ..files import atomic_write, strict_json
-from ..log.console import warn
+from ..files import atomic_write, strict_json, writing
 from ..log.trackers import WandbTracker
-from ..startup import build_evaluator, place_task
+from ..model.weights import save_model
+from ..ranks import is_main_process, world_info_from_env
+from ..run.setup import build_evaluator, place_task
 from ..step.evaluation import numbers_of
+from ..step.splits import open_splits
+from ..step.trained import call_export, load_task, load_trained, set_attributes_from_data
+from ..store.changes import data_checksums, warn_of_a_new_split
 from ..store.checkpoint import is_checkpoint, run_of
-from ..store.folder import Json, data_checksums, read_json, read_run, warn_of_a_new_split
-from ..store.trained import call_export, load_task, load_trained, set_attributes_from_data
+from ..store.records import Json, read_json, read_run
 from ..store.upgrade import FORMAT, data_checksums_of
-from ..store.weights import save_model
 from ..task import Task
 
 
@@ -101,7 +103,7 @@ def _warn_of_other_scores(scores: dict[str, float], summary: Json, weights: str,
         if (own := logged.get(key)) is not None and not math.isclose(value, own, rel_tol=2e-3, abs_tol=1e-5):
             return warn(
                 f"{key} is {value:.4g}, but the run itself found {own:.4g}. Has the code changed since? "
-                "Another precision or device can do that too, and so can noise that depends on the layout"
+                "Another precision or device can do that too, and so can noise that depends on the processes"
             )
 
 
@@ -123,7 +125,12 @@ def predict_run(
         task = load_task(run, weights, overrides)
         accelerator = build_accelerator(task.config.train, task.config.distributed)
         task.run_link.device_type, task.run_link.half = accelerator.device.type, DTYPES.get(accelerator.mixed_precision)
-        with fork_rng(accelerator.device), torch.no_grad(), _writing(output), atomic_write(output, True) as partial:
+        with (
+            fork_rng(accelerator.device),
+            torch.no_grad(),
+            writing("--output", output),
+            atomic_write(output, True) as partial,
+        ):
             partial.touch()  # so that a folder that takes no file shows before the work
             partial.unlink()
             set_seed(task.config.seed, task.config.train.deterministic, per_rank=False)
@@ -137,7 +144,11 @@ def export_run(
     _require_room(output, output.exists() and (output.is_file() or any(output.iterdir())))
     chosen = dtype_named(dtype, "--dtype") if dtype else None
     task = load_task(run, weights, overrides)
-    with fork_rng(), _writing(output), tempfile.TemporaryDirectory("", ".partial-", output.parent) as scratch:
+    with (
+        fork_rng(),
+        writing("--output", output),
+        tempfile.TemporaryDirectory("", ".partial-", output.parent) as scratch,
+    ):
         (folder := Path(scratch, "export")).mkdir()
         if chosen:
             _convert(task, chosen)
@@ -165,13 +176,3 @@ def _require_room(output: Path, is_taken: bool) -> None:
         raise UserError(f"--output: there is no folder {output.parent}")
     if world_info_from_env()[2] > 1:
         raise UserError("this command runs in one process")
-
-
-@contextmanager
-def _writing(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if ".partial-" not in str(error.filename) and str(error.filename) != str(output):
-            raise  # the task's own
-        raise UserError(f"--output: cannot write {output}: {error.strerror}") from None

@@ -12,15 +12,17 @@ import torch.distributed as dist
 from torch import nn
 
 from ..config.schema import Config
-from ..data.splits import open_splits, training_loader
-from ..distributed.accelerator import DTYPES, Layout, default_dtype, read_layout
-from ..distributed.fsdp import checkpoint_activations, local_part, make_mesh, shard
-from ..distributed.large_models import without_weights
+from ..console import say
+from ..distributed.accelerator import Layout, read_layout
+from ..distributed.devices import DTYPES, default_dtype
+from ..distributed.fsdp import local_part, make_mesh, shard
 from ..errors import UserError
-from ..log.console import say
-from ..modules import begin_training, get_param_count, map_leaves, saved_tensors, tensors_in
-from ..step.metrics import Mean
+from ..model.large_models import without_weights
+from ..model.metrics import Mean
+from ..model.modules import begin_training, get_param_count, map_leaves, saved_tensors, tensors_in
+from ..model.recompute import checkpoint_activations
 from ..step.optimizers import PhaseOptimizer, prepare_optimizers, torch_optimizers
+from ..step.splits import open_splits, training_loader
 from ..task import Task, build_task
 
 CPU, GIB = torch.device("cpu"), 2**30

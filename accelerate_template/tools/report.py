@@ -3,17 +3,17 @@
 import base64
 import io
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from ..console import say
 from ..errors import UserError
-from ..files import atomic_write, write_rows, write_text
-from ..log.console import is_score, say
+from ..files import atomic_write, write_rows, write_text, writing
+from ..log.display import is_score
 from ..log.logger import find_media
-from ..step.evaluation import known_direction
+from ..step.best import known_direction
 from .comparison import POINTS, Comparison, Table, as_text, find_runs
 
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#bcbd22", "#17becf"]
@@ -43,12 +43,12 @@ def compare_runs(
     comparison = Comparison(find_runs(paths), metric, at, over)
     say("\n\n".join([comparison.caption, as_text(comparison.settings_table()), as_text(comparison.runs_table())]))
     if html:
-        with _writing("--html", page := _own_file(html, r"<!doctype html>\n.*<title>\d+ runs</title>")):
+        with writing("--html", page := _own_file(html, r"<!doctype html>\n.*<title>\d+ runs</title>")):
             write_text(page, render(comparison))
         say(f"\nwrote {page}")
     if csv:
         with (
-            _writing("--csv", table := _own_file(csv, r"rank[,\t].*train_seconds std[,\t]runs\n")),
+            writing("--csv", table := _own_file(csv, r"rank[,\t].*train_seconds std[,\t]runs\n")),
             atomic_write(table) as partial,
         ):
             write_rows(partial, comparison.numbers_table())
@@ -63,14 +63,6 @@ def _own_file(path: Path, start: str) -> Path:
             if not re.match(start, file.read(100_000)):
                 raise UserError(f"{path} exists, and is not a report: remove it, or choose another name")
     return path
-
-
-@contextmanager
-def _writing(option: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"{option}: cannot write {path}: {error.strerror}") from None
 
 
 def render(comparison: Comparison) -> str:

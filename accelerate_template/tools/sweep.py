@@ -22,13 +22,17 @@ from torch.nn.parameter import is_lazy
 from ..config.loading import flat_values, load_config
 from ..config.schema import Config
 from ..config.yaml import dump_yaml
-from ..data.paths import caching_lookups, is_run
-from ..distributed.shutdown import stop_signals
+from ..console import say
+from ..data.cache import caching_lookups
+from ..data.paths import is_run
+from ..distributed.stopping import stop_signals
 from ..errors import RunError, UserError
 from ..files import digest
-from ..log.console import format_metrics, say
+from ..log.display import format_metrics
 from ..project import project_root
-from ..store.folder import FREE_KEYS, data_checksums, read_json, read_run, state_of_folder
+from ..store.changes import FREE_KEYS, data_checksums
+from ..store.folder import state_of_folder
+from ..store.records import read_json, read_run
 from ..task import build_task
 
 MAX_RUNS = 1000

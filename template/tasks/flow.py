@@ -15,7 +15,7 @@ MOST_ROWS = 16  # of the grid of samples
 
 
 class Noised:
-    """The loop seeds each example, so its noise is the same on any layout, and in every evaluation."""
+    """The loop seeds each example, so its noise is the same on any processes, and in every evaluation."""
 
     def __init__(self, pixels: np.ndarray, classes: np.ndarray, rows: np.ndarray) -> None:
         self.pixels, self.classes, self.rows = pixels, classes, rows[classes[rows] >= 0]

@@ -16,7 +16,7 @@ from accelerate_template.readers import images
 
 
 class Augmented:
-    """The loop seeds `random` for each example, so that augmentation survives a resume and any layout."""
+    """The loop seeds `random` for each example, so augmentation is the same after a resume, and on any processes."""
 
     def __init__(self, pixels: np.ndarray, classes: np.ndarray, rows: np.ndarray, shift: float, flip: bool) -> None:
         self.pixels, self.classes, self.rows = pixels, classes, rows

@@ -46,7 +46,7 @@ class Experience:
                 self.act(np.random.uniform(-1, 1, self.task.assets["actions"]).astype(np.float32))
             self.act(self.task.choose(self.state, noise=torch.randn(self.task.assets["actions"])))
             rows = np.random.randint(min(self.steps, settings.memory), size=size)
-            noise = torch.randn(size, 2, self.task.assets["actions"])  # drawn here, it is the same on any layout
+            noise = torch.randn(size, 2, self.task.assets["actions"])  # drawn here, it is the same on any processes
             yield Arrays(**{name: column[rows] for name, column in self.memory.items()}, noise=noise)
 
     def act(self, action: np.ndarray) -> None:

@@ -1,1 +1,0 @@
-"""What only the scripts of release 0.1 need."""

@@ -1,0 +1,1 @@
+"""From a dataset and a seed to this rank's micro-batches."""

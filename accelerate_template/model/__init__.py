@@ -1,0 +1,1 @@
+"""What is done with any nn.Module: its tensors, files, metrics, and copies on several ranks."""

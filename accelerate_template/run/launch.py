@@ -1,0 +1,116 @@
+"""One launch of a run: claims its folder, builds its task, and chooses the kind of loop."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from ..config.loading import load_config
+from ..config.schema import Config
+from ..data.cache import caching_lookups
+from ..data.seeds import fork_rng
+from ..distributed.stopping import StopRequest
+from ..errors import UserError
+from ..log.display import say_summary
+from ..log.trackers import require_trackers
+from ..step.optimizers import PhaseOptimizer
+from ..step.trained import WeightAverage
+from ..store.folder import RunFolder
+from ..store.records import Json, read_json
+from ..task import Task
+from . import checks
+from .loop import Loop
+from .overfit import OverfitCheck, config_for_overfit
+from .replay import Replay, config_for_replay
+from .run import Run
+from .setup import Setup
+from .state import Parts, Timer
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+
+@contextmanager
+def launch_run(config: Config, accelerator: "Accelerator") -> Iterator["Launch"]:
+    """Claims the run folder. Afterwards the process is as it was, so a notebook or a tuner can launch another."""
+    with fork_rng(accelerator.device), caching_lookups(), ExitStack() as on_exit:
+        launch = Launch(config, accelerator, on_exit)
+        try:
+            yield launch
+        except Exception as error:
+            if isinstance(launch.run, Run):
+                launch.run.after_fault(error)
+            raise
+        if launch.run:  # in case train.py has not called it
+            launch.run.finish()
+
+
+class Launch:
+    """A run whose folder is claimed, and whose task is built when it is first asked for. Nothing is written yet."""
+
+    def __init__(self, config: Config, accelerator: "Accelerator", on_exit: ExitStack) -> None:
+        self.config = config_for_replay(config_for_overfit(config))
+        self.accelerator, self.on_exit = accelerator, on_exit
+        self.stop = on_exit.enter_context(closing(StopRequest(config.run.time_limit)))
+        self.folder = RunFolder(config)
+        on_exit.callback(self.folder.release)
+        self.run: Loop | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether an earlier launch has finished the run, so that there is nothing to train."""
+        return self.folder.is_finished
+
+    def summary(self) -> Json:
+        """Prints the summary of a finished run, and returns it."""
+        summary = read_json(self.folder.path / "summary.json")
+        say_summary(self.folder.path, summary)
+        return summary
+
+    @functools.cached_property
+    def setup(self) -> Setup:
+        if self.is_finished:
+            raise UserError(f"{self.folder.path} is finished. To train it longer, raise its budget")
+        require_trackers(self.config.log.trackers)
+        setup = Setup(self.config, self.accelerator, self.folder)
+        self.on_exit.callback(setup.evaluator.close)
+        return setup
+
+    @property
+    def task(self) -> Task:
+        """The task, on its device or sharded."""
+        return self.setup.task
+
+    @property
+    def total_steps(self) -> int:
+        """The length of the run as a schedule sees it, whatever the budget. `run.progress.tick` counts up to it."""
+        return self.setup.progress.length
+
+    def start(
+        self,
+        optimizers: Sequence[PhaseOptimizer],
+        clippers: Sequence[object],
+        ema: WeightAverage | None,
+        timer: Timer,
+        *,
+        check_calls: bool = True,
+        **extra: object,
+    ) -> Loop:
+        """Resumes these from the checkpoint if there is one, and returns the run, which will save them.
+
+        Anything else with `state_dict` and `load_state_dict` can join by keyword. Collective.
+        """
+        parts = Parts(optimizers, clippers, ema, timer, extra)
+        if self.config.train.decay_all:
+            checks.check_decay_all(parts.optimizers)
+        if not self.setup.optim.was_read:
+            with suppress(UserError):  # a project need not have a default config
+                checks.warn_of_unused_optim(self.setup.optim, load_config().optim)
+        if self.config.train.overfit:
+            self.run = OverfitCheck(self.setup, parts, check_calls)
+        elif self.config.run.replay:
+            self.run = Replay(self.setup, parts, self.on_exit)
+        else:
+            self.run = Run(self.setup, parts, check_calls, self.stop, self.on_exit)
+        self.on_exit.callback(self.run.abandon_step)
+        return self.run

@@ -1,0 +1,260 @@
+"""The loop with a run folder: it logs and saves between steps, and stops when it is asked to."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from ..data.loader import Batch
+from ..distributed.devices import warn_of_idle_gpus
+from ..distributed.rendezvous import barrier, run_on_main
+from ..distributed.shutdown import Failure, is_lost_contact, on_failure
+from ..distributed.stopping import StopRequest
+from ..errors import ExportError, RunError, UserError
+from ..log.display import say_header, say_summary
+from ..log.launches import LaunchRecord, describe_layout
+from ..log.logger import Logger, copy_log
+from ..log.profiling import profiled
+from ..model.buffers import warn_of_drift
+from ..model.modules import frozen_count, get_param_count
+from ..ranks import is_main_process
+from ..step.non_finite import Diverged
+from ..step.optimizers import PhaseOptimizer
+from ..step.trained import export_task, save_final_weights, save_reference
+from ..store import checkpoint
+from ..store.checkpoint import BEST, LATEST, list_checkpoints, run_of
+from ..store.checkpointer import Checkpointer
+from ..store.records import Json
+from ..store.upgrade import FORMAT
+from .loop import LONG_WAIT, Loop
+from .rescue import Rescue
+from .setup import Setup
+from .state import Parts
+
+NOTHING_TO_LEARN = "no step had anything to learn from: the count of the loss was always 0"
+NOTHING_IN_ROLLOUTS = "no step had anything to learn from: every rollout was empty"
+
+
+class Run(Loop):
+    def __init__(self, setup: Setup, parts: Parts, check_calls: bool, stop: StopRequest, on_exit: ExitStack) -> None:
+        super().__init__(setup, parts, check_calls)
+        self.folder, self.on_exit = setup.folder, on_exit
+        self.stop: StopRequest = stop
+        config, folder, step = self.config, self.folder, self.progress.step
+        self.window.launched = stop.started
+        self.summary: Json = {}  # once the launch has ended
+        self._has_drifted = False
+        self._mark_as_saved()
+        barrier()
+
+        stop.listen()
+        folder.begin(self.task.assets, branched_from=folder.origin, **setup.facts)
+        self.task.run_info = self.task.run_info._replace(dir=folder.path)
+        if not folder.checkpoint:
+            save_reference(self.task, folder.path)
+        keep, keep_every = config.checkpoint.keep, config.checkpoint.keep_every
+        self.checkpointer = Checkpointer(folder.path, self.state.state_dict, keep, keep_every, folder.check)
+        self.rescue = Rescue(self, self.checkpointer)
+        self.launch_record = self._announce()
+        if folder.branch and is_main_process():
+            copy_log(run_of(folder.branch), folder.path, step)
+        self._write_summary("running")
+        self.logger = Logger(folder.path, step, self.progress.done, config, config.log.trackers, folder.check)
+        on_exit.enter_context(on_failure(self._record_failure))
+        self._complete_checkpoints()
+
+    def load(self) -> Iterator[Batch]:
+        batches: Any = super().load()
+        self.on_exit.callback(batches.close)  # which ends the workers
+        return self.rescue.watch(profiled(batches, self.config.log.profile, self.folder.path / "trace.json"))
+
+    def before_pass(self, batch: Batch, optimizer: PhaseOptimizer) -> None:
+        if not self.results:
+            self.rescue.before_first_pass()
+
+    def after_step(self) -> None:
+        if self.launch_record and self.progress.step == self.first_step + 1:
+            with self.untimed():
+                self.folder.check()
+                self.launch_record.update_code()
+        self._write_log()
+        self._save()
+
+    def _write_log(self) -> None:
+        row: dict[str, Any] = self.scores
+        self.scores = {}
+        is_due = self.progress.step % self.config.log.every == 0 or self.setup.is_finished
+        if is_due:
+            link = self.task.run_link
+            training = self.window.take_row(
+                self.timer.get_time(), self.progress.examples, self.flags.waited, link.logged
+            )
+            row, link.logged = training | row, {}
+        if row:
+            self.window.remember(row)
+            row = {"step": self.progress.step, **row, "train_seconds": self.timer.get_time()}
+            self.logger.write(row, self.progress.done)
+
+    def _save(self) -> None:
+        settings, step = self.config.checkpoint, self.progress.step
+        is_kept = settings.keep_every and step % settings.keep_every == 0
+        is_due = self.flags.save or step % settings.every == 0 or is_kept
+        # Steps that are not finite must not push out the last good checkpoint.
+        is_latest = self.should_end() or bool(is_due and not self.gradients.guard.bad_steps)
+        if is_latest or self.is_best:
+            with self.untimed():
+                self.setup.require_unchanged_frozen()
+                self._has_drifted = self._has_drifted or warn_of_drift(self.task)
+                self.checkpointer.save(step, is_latest, self.is_best)
+                self._write_summary("running")
+                barrier()
+            self._mark_as_saved()
+        self.checkpointer.raise_if_failed()
+
+    def _mark_as_saved(self) -> None:
+        self._saved_step, self.is_best = self.progress.step, False
+        self.next_save = time.monotonic() + (self.config.checkpoint.every_time or math.inf)
+
+    def finish(self) -> Json:
+        if self.summary:
+            return self.summary
+        if self.batch or self.progress.is_pending:  # train.py has left its loop by `break`
+            if self.results:
+                self.count_step()
+            self.batch, self.flags = None, self.flags._replace(stop=1)
+            self.end_step()
+            if self._saved_step < self.progress.step:  # it left at the top, after the last step had ended
+                self._save()
+        self.timer.pause()
+        self.checkpointer.wait()
+        if self.setup.is_finished:
+            self._write_results()
+        else:
+            self.summary = self._write_summary("stopped")
+        self.logger.close(self.summary["status"])
+        say_summary(self.folder.path, self.summary, self.stop.command_to_continue(self.folder.path))
+        return self.summary
+
+    def after_fault(self, error: Exception) -> None:
+        """Saves the last good state if that is safe, and adds what to do next to the error."""
+        if self.summary or is_lost_contact(error) or (isinstance(error, UserError) and self._has_no_results()):
+            return
+        is_in_step, is_saved = self.batch is not None, False
+        self.abandon_step()
+        with suppress(Exception):
+            is_saved = self.rescue.save(self._saved_step)
+        command, step = self.stop.command_to_continue(self.folder.path), self.progress.step
+        if is_in_step or self.scoring.is_under_way:
+            where = f"in step {step + 1}" if is_in_step else f"in the evaluation after step {step}"
+            kept = f"Step {step} is saved" if is_saved else f"The last checkpoint is of step {self._saved_step}"
+            error.add_note(f"That was {where}. {kept if is_saved or self._saved_step else 'There is no checkpoint'}.")
+            error.add_note(f"to go on:   {command}")
+        if is_in_step:
+            error.add_note(
+                f"to replay:  {command} run.replay={error.first_step if isinstance(error, Diverged) else step + 1}"
+            )
+
+    def _announce(self) -> LaunchRecord | None:
+        setup, overlap = self.setup, self.gradients.overlap
+        batch_size, shares = setup.loader.settings.batch_size, setup.loader.shares(setup.loader.settings.batch_size)
+        layout = describe_layout(setup.accelerator, self.gradients.sharded, shares, self.progress.step)
+        if layout["parallelism"] == "DDP":
+            layout["gradient_sum"] = overlap.describe()
+        if layout["parallelism"] and self.config.distributed.reduce_dtype != "fp32":
+            layout["gradient_sum"] = f"{layout.get('gradient_sum', 'summed by FSDP')}; sent in bf16"
+        datasets = {split: loaders[0].dataset for split, loaders in setup.evaluator.loaders.items() if loaders}
+        say_header(
+            self.folder.path, layout, batch_size, *self._count_params(), {"train": setup.loader.dataset} | datasets
+        )
+        warn_of_idle_gpus(setup.accelerator.device)
+        return LaunchRecord(self.folder.path, self.stop.command, layout) if is_main_process() else None
+
+    def _complete_checkpoints(self) -> None:
+        """A branch must not need its parent, and the last launch may have been cut off between its two saves."""
+        folder, best, step = self.folder, self.setup.best, self.progress.step
+        parents_best = run_on_main(lambda: _missing_best(folder.path, folder.origin, best.step))
+        if folder.branch and not parents_best:
+            best.forget()
+        if folder.branch or (
+            step and (self.setup.is_finished or self.progress.is_due(self.config.checkpoint.keep_every))
+        ):
+            self.checkpointer.save(step, latest=True, best=False)
+            self.checkpointer.wait()
+        if parents_best:
+            source, copy = Path(parents_best), folder.path / BEST / Path(parents_best).name
+            run_on_main(lambda: checkpoint.commit(checkpoint.duplicate(source, copy.with_name(".partial-best")), copy))
+
+    def _write_results(self) -> None:
+        if not self.window.has_had_items:
+            raise RunError(NOTHING_IN_ROLLOUTS if self.setup.rollouts and not self.progress.step else NOTHING_TO_LEARN)
+        self.folder.check()
+        checksums = save_final_weights(self.folder.path, self.task, self.parts.optimizers, self.parts.ema)
+        try:
+            self.folder.check()
+            run_on_main(lambda: export_task(self.folder.path, self.task, self.progress.last_done))
+        except ExportError as error:  # the same command would only fail again, and the run's own weights are safe
+            self.summary = self._write_summary("finished", checksums=checksums, export_error=str(error))
+            self.logger.close("finished")
+            error.add_note(
+                f"The run is finished, and has its weights. To export again: python export.py {self.folder.path}"
+            )
+            raise
+        self.summary = self._write_summary("finished", checksums=checksums)
+
+    def _count_params(self) -> tuple[int, int]:
+        """Returns those that the run saves, and the frozen ones."""
+        frozen = frozen_count(self.task)
+        return get_param_count(self.task) - frozen, frozen
+
+    def _make_summary(self, status: str, **extra: object) -> Json:
+        progress, best, evaluator = self.progress, self.setup.best, self.setup.evaluator
+        return {
+            "format": FORMAT,
+            "status": status,
+            **extra,
+            "step": progress.step,
+            "done": progress.done,
+            "last_done": progress.last_done,
+            "branched_from": self.folder.origin,
+            "world_size": self.setup.accelerator.num_processes,
+            "params": self._count_params()[0],
+            "train_seconds": self.timer.get_time(),
+            "eval_seconds": evaluator.seconds,
+            "wall_seconds": self.window.wall_seconds,
+            "val_count": evaluator.count,
+            "best": {"metric": best.metric, "value": best.value, "step": best.step},
+            "metrics": self.window.latest,
+        }
+
+    def _write_summary(self, status: str, **extra: object) -> Json:
+        summary = self._make_summary(status, **extra)
+        if is_main_process():
+            self.folder.write_json("summary.json", summary)
+        return summary
+
+    def _has_no_results(self) -> bool:
+        is_early = self.progress.step <= 1 or self.progress.seconds < LONG_WAIT
+        has_saved = self.folder.exists or self.checkpointer.writing or list_checkpoints(self.folder.path, LATEST, BEST)
+        return is_early and not has_saved
+
+    def _record_failure(self, failure: Failure) -> None:
+        if self.summary:  # the launch has ended in good order, and what failed came after
+            return
+        is_false_start = failure.status == 2 and self._has_no_results()
+        if not is_false_start:
+            with suppress(OSError):  # the disk may be full
+                self.folder.write_json("summary.json", self._make_summary("failed", error=failure.cause))
+        self.logger.close("failed")
+        if is_false_start and is_main_process():
+            self.folder.discard()
+        self.checkpointer.wait_quietly()
+
+
+def _missing_best(run: Path, origin: str | None, best_step: int) -> str | None:
+    """Returns the parent's checkpoint that is a branch's best, if the branch lacks it and the parent still has it."""
+    if not origin or list_checkpoints(run, BEST):
+        return None
+    candidates = [run_of(Path(origin)) / kind / f"step-{best_step}" for kind in (BEST, LATEST)]
+    return next(map(str, filter(checkpoint.is_intact, candidates)), None)

@@ -1,0 +1,1 @@
+"""What acts on a task: its splits, gradients, optimizers, evaluation and trained weights."""

@@ -1,0 +1,1 @@
+"""What the other scripts call."""
