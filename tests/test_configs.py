@@ -1,4 +1,4 @@
-"""Every file in configs/ resumes exactly, evaluates repeatably, and trains the same on another layout."""
+"""Every file in configs/ resumes exactly, evaluates repeatably, and trains the same on other processes."""
 
 import pytest
 

@@ -3,11 +3,12 @@
 import math
 import random
 import re
+import shlex
 
 import numpy as np
 import pytest
 
-from tests.launching import ROOT, command, curve, summary
+from tests.launching import ROOT, command, curve, script, summary
 from tests.support import key_reference
 from tests.support.projects import generate
 
@@ -15,6 +16,14 @@ PAGES = ["your-task", "recipes", "the-step", "evaluation", "data", "cluster", "e
 PAGES += ["large-models", "keys"]
 KINDS = [("README.md", "none"), ("README.md", "blank")]
 KINDS += [(f"docs/{page}.md", "none" if page == "data" else "blank") for page in PAGES]
+
+
+def type_in(line, project):
+    """A plain `python SCRIPT` is forked, which spares it the imports."""
+    if re.fullmatch(r"python \w+\.py[^<>|*$]*", line):
+        script(*shlex.split(line)[1:], project=project).ok()
+    else:
+        command("bash", "-e", "-c", line, cwd=project).ok()
 
 
 def check_recipes(runs):
@@ -31,8 +40,8 @@ def check_recipes(runs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("page", "examples"), KINDS)
-def test_the_commands_of_a_page_work(page, examples, repository, tmp_path):
-    project, generator = generate(repository, tmp_path / "new", f"examples={examples}"), random.Random(0)
+def test_the_commands_of_a_page_work(page, examples, shared_repository, tmp_path):
+    project, generator = generate(shared_repository, tmp_path / "new", f"examples={examples}"), random.Random(0)
     for name in ("flats.csv", "more-flats.csv"):
         sizes = [generator.uniform(20, 120) for _ in range(100)]
         (project / name).write_text("area,price\n" + "".join(f"{size},{size * 3}\n" for size in sizes))
@@ -41,8 +50,12 @@ def test_the_commands_of_a_page_work(page, examples, repository, tmp_path):
     for language, code in blocks:
         if name := re.match(r"# (\S+\.(py|yaml))\n", code):
             (project / name[1]).write_text(code)
+        elif language == "python":
+            (tmp_path / "block.py").write_text(code)
+            script(tmp_path / "block.py", project=project).ok()
         else:
-            command(*{"sh": ["bash", "-e"], "python": ["python"]}[language], "-c", code, cwd=project).ok()
+            for line in code.replace("\\\n", "").splitlines():
+                type_in(line, project)
     if "your-task" in page:
         plain = list(map(float, (project / "losses.txt").read_text().split()))
         assert len(plain) == 60 and curve(project / "runs" / "ported") == pytest.approx(plain, rel=1e-5)

@@ -13,7 +13,7 @@ from tests.support import algorithms, idioms
 from tests.support.idioms import BATCH, STEPS
 from tests.support.launches import assert_like_a_plain_loop, here, words
 
-from accelerate_template import AverageMeter, UserError, load_config, load_task
+from accelerate_template import AverageMeter, RunError, UserError, load_config, load_task
 from accelerate_template.task import build_task
 
 SOURCE = (ROOT / "train.py").read_text()
@@ -46,9 +46,9 @@ def run_here(source, run, idiom, *more, **names):
         ("threshold = clipper.clip_gradients", "threshold = clipper.clip_gradients()"),
         ("run.log(", "pass"),
         ("timer.start()", "pass"),
+        ("run.count_step()", "pass"),
         ("if run.evaluation_is_due(): ... run.evaluate()", "pass"),
         ("run.evaluate()", "pass"),
-        ("with exclude_from_timer(timer):", "if True:"),
         ("return run.finish()", "pass"),
     ],
 )
@@ -89,6 +89,14 @@ def test_an_edit_that_is_refused_in_the_first_step(old, new, told, run):
     assert not run.exists()
 
 
+@pytest.mark.slow
+def test_evaluation_counts_as_training_only_without_exclude_from_timer(tmp_path):
+    settings = ["train.steps=1", "ema.decay=null", "task.eval_seconds=0.3", f"run.dir={tmp_path}"]
+    exec(edited("with exclude_from_timer(timer):", "if True:"), names := {})
+    found = names["train"](load_config(["tests/toy.yaml"], settings))
+    assert found["train_seconds"] >= found["eval_seconds"] >= 0.3
+
+
 def test_a_task_with_phases_must_be_called_through_the_runs_model(run):
     with pytest.raises(UserError, match="did not call run.model"):
         run_here(edited("metrics = model(inputs)", "metrics = task(inputs)"), run, algorithms.GAN)
@@ -106,7 +114,9 @@ def test_a_backward_pass_of_ones_own_gets_a_warning(run, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("line", "step"), [("if run.evaluation_is_due():", 3), ("adjust_lr(progress.tick)", 4)])
+@pytest.mark.parametrize(
+    ("line", "step"), [("run.count_step()", 3), ("if run.evaluation_is_due():", 4), ("adjust_lr(progress.tick)", 4)]
+)
 def test_leaving_the_loop_early_saves_a_run_that_goes_on(line, step, run):
     source = edited(line, f"if progress.step == {step}:\n    break\n{line}")
     assert run_here(source, run, idioms.Ramp)["step"] == 4 and summary(run)["status"] == "stopped"
@@ -154,6 +164,13 @@ def test_the_manuals_penalty_is_that_of_a_plain_loop(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_edit_reaches_the_overfit_check(run):
+    source = edited("optimizer.step()", f"{NOISE.replace('0.01', '1000')}optimizer.step()")
+    with pytest.raises(RunError, match="did not halve"):
+        run_here(source, run, idioms.Base, "train.overfit=true")
+
+
+@pytest.mark.slow
 def test_the_manuals_noise_is_the_same_on_any_layout(run, tmp_path):
     source = edited("optimizer.step()", f"{NOISE}optimizer.step()")
     two = on_two_with_overlap(source, tmp_path, idioms.Base)
@@ -182,7 +199,7 @@ def test_the_manuals_closure_is_that_of_a_plain_loop(tmp_path):
 
 @pytest.mark.slow
 def test_a_loop_with_the_fewest_calls_still_stops_on_a_signal(run, tmp_path):
-    (tmp_path / "edited.py").write_text(edited("if run.evaluation_is_due(): ... run.evaluate()", "pass"))
+    (tmp_path / "edited.py").write_text(edited("run.count_step() ... run.evaluate()", "pass"))
     job = Job(tmp_path / "edited.py", TOY, "train.steps=99999", f"run.dir={run}", processes=2).reach(run, 3)
     job.family()[1].send_signal(signal.SIGTERM)
     job.wait().ok()

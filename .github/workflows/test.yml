@@ -8,6 +8,10 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+        # generator: begin
+        with:
+          fetch-depth: 0 # the tests of upgrades need the last release
+        # generator: end
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

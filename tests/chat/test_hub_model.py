@@ -1,27 +1,30 @@
 """A real chat model, which these tests download."""
 
-import subprocess
 import sys
 
 import peft
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.launching import curve, train
+from tests.launching import command, curve, train
 from tests.support.chats import FINETUNE, chat, loss_by_hand, write_lines
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FETCH = f"""
-from transformers import AutoModelForCausalLM, AutoTokenizer
-AutoTokenizer.from_pretrained({NAME!r})
-AutoModelForCausalLM.from_pretrained({NAME!r})
+import huggingface_hub as hub
+try:
+    for name in "config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors".split():
+        hub.hf_hub_download({NAME!r}, name)
+except OSError as error:
+    print("out of reach:", error)
 """
 
 
 @pytest.mark.slow
+@pytest.mark.download
 def test_smollm_has_the_loss_computed_by_hand_and_peft_repeats_the_last_one(run, tmp_path):
-    if subprocess.run(["env", "HF_HUB_OFFLINE=0", sys.executable, "-c", FETCH], capture_output=True).returncode:
-        pytest.skip(f"cannot download {NAME}")
+    if problem := command(sys.executable, "-c", FETCH, env={"HF_HUB_OFFLINE": "0"}).ok().out:
+        pytest.skip(f"{NAME} is {problem}")
     records = [
         chat("Hi!", "Hello.", "What is 2 + 2?", "It is 4.", system="Be brief."),
         chat("Sky?", " Blue", "Sea?", "Too"),

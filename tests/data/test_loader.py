@@ -10,7 +10,7 @@ from tests.support.layouts import noted
 
 from accelerate_template import Arrays, load_config
 from accelerate_template.data.loader import Batch, MicroBatch
-from accelerate_template.data.splits import training_loader
+from accelerate_template.step.splits import training_loader
 from accelerate_template.task import build_task
 
 

@@ -10,7 +10,7 @@ from tests.launching import TOY, assert_close, command, script, train
 from tests.support.launches import program
 
 from accelerate_template import UserError
-from accelerate_template.distributed import accelerator as setup
+from accelerate_template.distributed import devices
 
 ANY_DEVICE = {"ACCELERATE_USE_CPU": "false", "CUDA_VISIBLE_DEVICES": None}
 
@@ -108,7 +108,7 @@ def test_a_config_as_accelerate_writes_it_is_obeyed(run, tmp_path):
 def test_gpus_that_stand_idle_are_counted(monkeypatch, capsys):
     for cards in (1, 8):
         monkeypatch.setattr(torch.cuda, "device_count", lambda cards=cards: cards)
-        setup.warn_of_idle_gpus(torch.device("cuda"))
+        devices.warn_of_idle_gpus(torch.device("cuda"))
     (told,) = capsys.readouterr().err.splitlines()
     assert "7 of the 8 GPUs" in told and "--ntasks-per-node=8" in told
 
@@ -124,6 +124,6 @@ def test_a_card_that_is_too_new_for_the_build_is_refused(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     with pytest.raises(UserError, match="capability is 12.0, and this build ends at 9.0"):
-        setup._require_usable_gpus()
+        devices.require_usable_gpus()
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90", "compute_90"])
-    setup._require_usable_gpus()
+    devices.require_usable_gpus()

@@ -7,8 +7,9 @@ import zipfile
 
 import pytest
 
-from tests.launching import ROOT, assert_close, command, curve, launcher, outcome, summary
+from tests.launching import ROOT, assert_close, command, curve, launcher, outcome, script, summary
 from tests.support.projects import GIT, commit, cookiecutter, generate
+from tests.support.releases import copy_of, stored
 
 pytestmark = pytest.mark.slow
 
@@ -56,11 +57,13 @@ def test_cruft_carries_a_later_change_into_a_project(repository, tmp_path):
 
 
 @pytest.mark.parametrize("examples", ["all", "none", "blank"])
-def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
+def test_a_project_is_clean_and_trains(examples, shared_repository, run, tmp_path):
     name = "Deep Sea" if examples != "all" else "Études of a Very Long Name for Deep-Sea Research"
     odd = 'Zoë "Z" O\'Neil \\ 🌊'
     answers = [f"project_name={name}", f"examples={examples}", f"author={odd}", f"description={odd}"]
-    project = generate(repository, tmp_path / "new", *answers, f"license={'none' if examples == 'all' else 'MIT'}")
+    project = generate(
+        shared_repository, tmp_path / "new", *answers, f"license={'none' if examples == 'all' else 'MIT'}"
+    )
     files = {name: text for name, text in contents(project).items() if not name.startswith("accelerate_template/")}
     folders = {name for name in ("readers", "tables", "chat") if (project / "accelerate_template" / name).exists()}
     assert folders == {"all": {"readers", "tables", "chat"}, "none": {"readers", "tables"}, "blank": set()}[examples]
@@ -81,39 +84,29 @@ def test_a_project_is_clean_and_trains(examples, repository, run, tmp_path):
 
     command("ruff", "check", cwd=project).ok()
     command("ruff", "format", "--check", cwd=project).ok()
-    some = [] if examples == "blank" else ["-k", "default"]
-    command("pytest", *some, cwd=project).ok()
-    command(
-        *(launcher("multi_cpu") if examples == "blank" else ["python", "train.py"]), f"run.dir={run}", cwd=project
-    ).ok()
-    assert summary(run)["metrics"]["val/accuracy"] >= 0.97
-    if examples != "all":
+    if examples == "blank":  # the others' tests and types are this repository's own, which has them checked
+        command("pytest", cwd=project).ok()
         command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", cwd=project).ok()
-    if examples == "blank":
+        command(*launcher("multi_cpu"), f"run.dir={run}", cwd=project).ok()
         check_what_only_needs_a_blank_project(project, tmp_path)
-    if examples == "none":  # with the released script, as after `cruft update`
-        released = (ROOT / "tests/releases/v0_1/scripts/train.py").read_text()
-        (project / "train.py").write_text(released.replace("from template.", "from deep_sea."))
-        command("python", "train.py", "train.steps=5", cwd=project).ok()
+    else:
+        script("train.py", f"run.dir={run}", project=project).ok()
+    assert summary(run)["metrics"]["val/accuracy"] >= 0.97
 
 
 def check_what_only_needs_a_blank_project(project, tmp_path):
-    schedules, sweep = project / "deep_sea/utils/schedules.py", ["python", "sweep.py", "train.steps=20", "seed=0"]
-    command(*sweep, "run.dir=runs/whole", cwd=project).ok()
+    schedules = project / "deep_sea/utils/schedules.py"
+    script("train.py", "train.steps=20", "run.dir=runs/whole", project=project).ok()
     schedules.write_text(schedules.read_text().replace("float(rate * factor)", "float(rate * factor / 2)"))
-    command("python", "train.py", "train.steps=20", "run.dir=runs/half", cwd=project).ok()
-    assert curve(project / "runs/half", "lr") == [rate / 2 for rate in curve(project / "runs/whole/run", "lr")]
+    script("train.py", "train.steps=20", "run.dir=runs/half", project=project).ok()
+    assert curve(project / "runs/half", "lr") == [rate / 2 for rate in curve(project / "runs/whole", "lr")]
     shutil.copy(ROOT / "template/utils/schedules.py", schedules)
 
-    shutil.copytree(ROOT / "tests/releases/v0_1/runs/one-stopped", old := tmp_path / "format-1")
+    settings = copy_of(1, "one-stopped", old := tmp_path / "format-1")
     shutil.copytree(ROOT / "tests/releases", project / "tests/releases", ignore=shutil.ignore_patterns("v0_*"))
-    task = project / "tests/releases/partly_frozen.py"
-    task.write_text(task.read_text().replace("template.task", "deep_sea.task"))
     (old / "config.yaml").write_text((old / "config.yaml").read_text().replace("template.", "deep_sea."))
-    command(
-        "python", "train.py", f"--config={old}/config.yaml", f"run.dir={old}", "run.time_limit=null", cwd=project
-    ).ok()
-    assert_close(old, ROOT / "tests/releases/v0_1/runs/one-finished", 1e-4)
+    script("train.py", *settings, project=project).ok()
+    assert_close(old, stored(1, "one-finished"), 1e-4)
 
 
 def test_a_project_on_an_installed_library_shares_a_task_with_another(repository, run, tmp_path):
@@ -128,12 +121,17 @@ def test_a_project_on_an_installed_library_shares_a_task_with_another(repository
 
     other = generate(repository, tmp_path / "other", "project_name=Dry Land", "examples=blank")
     shutil.copy(other / "dry_land/tasks/digits.py", project / "deep_sea/tasks/borrowed.py")
-    settings = ["python", "train.py", "train.steps=20"]
+    settings = ["train.py", "train.steps=20"]
     installed = {"PYTHONPATH": str(tmp_path / "site")}
     command(
-        *settings, "task._target_=deep_sea.tasks.borrowed.Digits", f"run.dir={run}", cwd=project, env=installed
+        "python",
+        *settings,
+        "task._target_=deep_sea.tasks.borrowed.Digits",
+        f"run.dir={run}",
+        cwd=project,
+        env=installed,
     ).ok()
-    command(*settings, "run.dir=runs/own", cwd=other).ok()
+    script(*settings, "run.dir=runs/own", project=other).ok()
     assert outcome(run) == outcome(other / "runs/own")
 
 

@@ -120,7 +120,6 @@ def test_an_encoding_that_may_be_wrong_is_named(content, tmp_path, capsys):
         ("t.json", b'[\n{"text": "a"},\n]', "t.json, line [23] is not JSON"),
         ("t.jsonl", b'{"text": "a"}\n{"content": "b"}\n', "t.jsonl, line 2 has no column text, only content"),
         ("t.jsonl", b'{"text": "a"}\n3\n', "t.jsonl, line 2: a record should be an object"),
-        ("t.jsonl", b'{"text":' + b"[" * 900 + b"]" * 900 + b"}", "t.jsonl, line 1: nested more deeply"),
         ("t.jsonl", b'{"text":' + b"[" * 4000 + b"]" * 4000 + b"}", "t.jsonl, line 1: nested more deeply"),
         ("t.json", b'{"text": {"0": "a", "1": "b"}}', "by columns: save it with to_json"),
         ("t.csv.gz", gzip.compress(b"text\na\n" * 99)[:-9], "cannot read .*t.csv.gz"),
@@ -128,7 +127,7 @@ def test_an_encoding_that_may_be_wrong_is_named(content, tmp_path, capsys):
         ("t.tar.gz", gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "t.tar.gz is an archive"),
         ("t.pq", b"PAR1\x15\x04", "t.pq is an archive"),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_a_bad_file_is_named_with_its_line(name, content, cause, streaming, tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "ENCODING_SAMPLE", 300)

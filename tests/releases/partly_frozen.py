@@ -6,7 +6,7 @@ import signal
 import torch
 from torch import nn
 
-from template.task import Mean, Task
+from accelerate_template import Mean, Task
 
 
 class PartlyFrozen(Task):

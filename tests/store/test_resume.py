@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from tests.launching import TOY, outcome, rows, start, train, wait_until
+from tests.launching import TOY, Job, outcome, start, train, wait_until
 
+from accelerate_template.log.launches import read_launches
 from accelerate_template.store.checkpoint import is_intact
 
 NOISY = [TOY, "model.dropout=0.2", "task.augment=true", "data.workers=2", "train.micro_batch_size=9"]
@@ -26,24 +27,20 @@ def test_sigkill_at_any_instant(processes, setting, tmp_path):
     settings = [*NOISY, f"train.steps={15 * KILLS}", "checkpoint.every=2", "log.every=3", f"distributed.{setting}"]
     settings += ["task.step_seconds=0.01", "model.batch_norm=true"]
     start(tmp_path / "unbroken", *settings, processes=processes).wait(80 * KILLS).ok()
-    run, generator, landed = tmp_path / "killed", random.Random(processes), []
-    for moment in itertools.islice(itertools.cycle(["anywhere", ".partial-step-*", ".partial-[0-9]*"]), KILLS):
-        launches, leftovers = run / "launches.jsonl", set(run.glob("checkpoints/.partial-*"))
-        job = start(run, *settings, processes=processes)
-        wait_until(lambda: launches.exists() and launches.read_text().count("\n") > len(landed), job=job)  # noqa: B023
-        victims, deadline = job.family(), time.monotonic() + 60
+    run, generator = tmp_path / "killed", random.Random(processes)
+    moments = itertools.islice(itertools.cycle(["anywhere", "write", "clean-up"]), KILLS)
+    for number, moment in enumerate(moments, 1):
+        leftovers = set(run.glob("*/.partial-*"))
+        words = ["tests/support/pausing.py", "train.py", *settings, f"run.dir={run}"]
+        job = Job(*words, processes=processes, env={"PAUSE_IN": moment})
         if moment == "anywhere":
+            wait_until(lambda: len(read_launches(run)) == number, job=job)  # noqa: B023
             time.sleep(generator.uniform(0, 0.3))
-        else:  # while a checkpoint is written, or an old one removed; either is over in a millisecond
-            last = len(rows(run)) + 3
-            while not set(run.glob(f"checkpoints/{moment}")) - leftovers and time.monotonic() < deadline:
-                if (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n") > last:
-                    break
-        victims[0].kill()
+        else:
+            wait_until(lambda: "paused" in job.logs[0].read_text(), job=job)  # noqa: B023
         assert job.kill().statuses[0] == -9
-        landed.append(bool(set(run.glob("checkpoints/.partial-*")) - leftovers))
+        assert set(run.glob("*/.partial-*")) - leftovers or moment == "anywhere", f"no kill inside a {moment}"
         assert all(map(is_intact, run.glob("*/step-*")))
-    print(f"{len(landed)} kills, {sum(landed)} of them inside a write or a clean-up")
     start(run, *settings, processes=processes).wait(80 * KILLS).ok()
     assert outcome(run) == outcome(tmp_path / "unbroken")
     assert not list(run.rglob(".partial-*"))

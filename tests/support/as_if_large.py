@@ -9,8 +9,7 @@ import sys
 import time
 
 from accelerate_template import files
-from accelerate_template.distributed import large_models
-from accelerate_template.store import serialize
+from accelerate_template.model import large_models, tensor_files
 
 
 def slowed(write, seconds=7):
@@ -19,7 +18,7 @@ def slowed(write, seconds=7):
 
 large_models.SMALL_MODEL = large_models.SMALL_PARAMETER = int(os.environ.get("SMALL", 1000))
 if os.environ.get("SLOW_RANK") == os.environ.get("RANK", ""):
-    serialize.atomic_write = slowed(serialize.atomic_write)
+    tensor_files.atomic_write = slowed(tensor_files.atomic_write)
 if os.environ.get("LATE_RANK") == os.environ.get("RANK", ""):
     files.fsync = slowed(files.fsync, 0.3)
 sys.argv.pop(0)

@@ -97,7 +97,7 @@ def compute(operator, *args, **kwargs):
 
 
 def count_reads_of_each_step():
-    from accelerate_template.run import Run
+    from accelerate_template.run.run import Run
 
     batches = Run.batches
 

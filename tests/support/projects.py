@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.launching import ROOT, command
+from tests.support.releases import require_history
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
 
@@ -15,18 +16,35 @@ def commit(folder):
         command(*GIT, *words, cwd=folder).ok()
 
 
-@pytest.fixture
-def repository(tmp_path):
-    """This checkout's files, committed, and then used."""
-    folder = tmp_path / "repository.git"
+@pytest.fixture(scope="session")
+def shared_repository(tmp_path_factory):
+    """This checkout's files, committed, and then used. Tests only read it."""
+    folder = tmp_path_factory.mktemp("shared") / "repository.git"
     listed = subprocess.check_output(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT, text=True)
-    for name in filter(lambda name: (ROOT / name).is_file(), listed.split("\0")):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, folder / name)
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file() and not name.startswith("tests/releases/"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
     commit(folder)
     for name in ("runs/old/summary.json", "configs/mine.yaml", "data/private.csv", "template/tasks/mine.py"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("private")
+    return folder
+
+
+@pytest.fixture
+def repository(shared_repository, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(shared_repository, tmp_path / "repository.git")
+
+
+@pytest.fixture
+def history(shared_repository, tmp_path):
+    """This repository's past, with the files of this checkout as its last commit."""
+    require_history()
+    command("git", "clone", "--no-checkout", ROOT, folder := tmp_path / "history").ok()
+    command("bash", "-c", f"git archive HEAD | tar -x -C {folder}", cwd=shared_repository).ok()
+    commit(folder)
     return folder
 
 

@@ -7,7 +7,7 @@ from sklearn import datasets, linear_model, neural_network, pipeline, preprocess
 from tests.launching import summary, train
 
 from accelerate_template import load_config
-from accelerate_template.data.paths import held_out
+from accelerate_template.data.hold_out import held_out
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.launching import TOY, script
+from tests.support.chats import FINETUNE
 
 from accelerate_template import load_config
 from accelerate_template.testing import config_checks
@@ -35,6 +36,14 @@ def test_dropout_alone_is_no_flaw(tmp_path):
 def test_a_config_whose_data_is_out_of_reach_is_skipped(tmp_path):
     with pytest.raises(pytest.skip.Exception, match="elsewhere.csv"):
         check_exactness(tmp_path, ["data.path=elsewhere.csv"])
+
+
+def test_a_model_that_is_out_of_reach_is_skipped_and_one_that_is_broken_is_not(tmp_path):
+    with pytest.raises(pytest.skip.Exception, match="nobody/nothing"):
+        check_exactness(tmp_path, [FINETUNE, "model.name=nobody/nothing"])
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(AssertionError, match="cannot read the model"):
+        check_exactness(tmp_path, [FINETUNE, f"model.name={tmp_path}"])
 
 
 def test_the_default_config_is_free_of_dropout_and_has_every_utility_on():

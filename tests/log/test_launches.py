@@ -8,7 +8,7 @@ import pytest
 
 from tests.launching import ROOT, command, outcome, script, train
 
-from accelerate_template.project import read_launches
+from accelerate_template.log.launches import read_launches
 
 
 def test_a_run_records_its_code_and_no_secret(run, tmp_path):
@@ -47,8 +47,8 @@ def test_runs_of_other_code_stay_apart_and_each_is_reproduced_from_its_folder(tm
     task_file.write_text(task_file.read_text() + 'eos_token = "<eos>"\nflag = "HF_HUB_DISABLE_TELEMETRY"\n')
     settings = ["task._target_=template.tasks.digits.Digits", "train.steps=20"]
 
-    def python(*arguments, **env):
-        return command("python", *arguments, cwd=project, env=env).ok()
+    def python(*arguments):
+        return script(*arguments, project=project).ok()
 
     def ranked(*flags):
         script("report.py", project / "runs", "--csv", table := tmp_path / "table.csv", *flags).ok()
@@ -64,12 +64,12 @@ def test_runs_of_other_code_stay_apart_and_each_is_reproduced_from_its_folder(tm
     resumed = python("train.py", *settings, "seed=1", "run.dir=runs/second")
     assert "code has changed since the run's last launch, in template/tasks/digits.py" in resumed.out
     assert len({row["code"] for row in ranked()}) == 2 and len(ranked("--over", "code")) == 1
-    replayed = command("python", "train.py", *settings, "run.dir=runs/first", "run.replay=10", cwd=project)
+    replayed = script("train.py", *settings, "run.dir=runs/first", "run.replay=10", project=project)
     replayed.refused("differs from the log", "changed since the run, in template/tasks/digits.py", status=1)
     assert "Has the code changed" in python("eval.py", "runs/first").err
 
     again = ["runs/first/code/1/train.py", "--config", "runs/first/config.yaml", f"run.dir={tmp_path / 'again'}"]
-    python("-B", *again, PYTHONPATH=".")
+    command("python", "-B", *again, cwd=project, env={"PYTHONPATH": "."}).ok()
     assert outcome(tmp_path / "again") == outcome(project / "runs/first")
 
 
@@ -77,7 +77,7 @@ def test_runs_of_other_code_stay_apart_and_each_is_reproduced_from_its_folder(tm
 def test_a_file_that_is_not_kept_exactly_is_named(run, tmp_path):
     project = in_a_project_without_git(tmp_path)
     (project / "template/login.py").write_text("pass" + "word = 'hunter22'\n")
-    told = command("python", "train.py", "train.steps=1", f"run.dir={run}", cwd=project).ok().err
+    told = script("train.py", "train.steps=1", f"run.dir={run}", project=project).ok().err
     assert "copy of template/login.py is not exact" in told and read_launches(run)[0]["redacted"] == [
         "template/login.py"
     ]

@@ -9,8 +9,9 @@ from safetensors.torch import load, save
 
 from template.utils import UserError
 
-from accelerate_template.store import checkpoint, serialize
-from accelerate_template.store.serialize import pack, unpack
+from accelerate_template.model import tensor_files
+from accelerate_template.model.serialize import pack, unpack
+from accelerate_template.store import checkpoint
 
 Transition = collections.namedtuple("Transition", "state action reward more")
 
@@ -70,7 +71,7 @@ def test_a_checkpoints_file_is_opened_as_often_for_many_tensors_as_for_few(tmp_p
         folder, opened = tmp_path / str(count), []
         checkpoint.write_manifest(folder, snapshot, [checkpoint.write_shard(folder, snapshot, 0)])
         with monkeypatch.context() as patch:
-            patch.setattr(serialize, "safe_open", lambda *a, **k: opened.append(a) or safe_open(*a, **k))
+            patch.setattr(tensor_files, "safe_open", lambda *a, **k: opened.append(a) or safe_open(*a, **k))
             assert checkpoint.Checkpoint(folder).keep_open().read("task")[str(count - 1)].tolist() == [count - 1] * 2
         return len(opened)
 

@@ -13,7 +13,7 @@ from tests.support.launches import FSDP, as_if_large, words
 
 from accelerate_template import load_task
 from accelerate_template.chat import models
-from accelerate_template.distributed import large_models
+from accelerate_template.model import large_models
 
 
 @pytest.mark.slow

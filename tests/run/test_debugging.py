@@ -55,7 +55,7 @@ def test_the_log_names_a_poisoned_step_and_its_replay_the_example(processes, mor
         report["grad_norm"] ** 2, rel=1e-5
     )
     assert "agrees with the log" in said and "y=300" in said and str(poisoned.POISONED) in said.partition("\n\n")[0]
-    if processes == 2:  # on another layout
+    if processes == 2:  # on other processes
         assert replay(run, step, *settings)[1]["examples"][0]["index"] == poisoned.POISONED
 
 
