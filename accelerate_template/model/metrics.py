@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -35,17 +35,23 @@ class Collect(NamedTuple):
 
 def sums_of(metrics: object, task: object) -> Sums:
     """Reads what `forward` returned. A loss with terms becomes loss/NAME. Totals are at least float32."""
-    if isinstance(metrics, dict) and "loss" in metrics:
-        means = {name: value for name, value in metrics.items() if not isinstance(value, Collect)}
-        if isinstance(means.get("loss"), dict):
-            means = {TERM + name: term for name, term in means.pop("loss").items()} | means
-        if all(isinstance(mean, Mean) and getattr(mean.total, "ndim", 0) == 0 for mean in means.values()):
-            return {name: (_at_least_float32(total), count) for name, (total, count) in means.items()}
+    if not (isinstance(metrics, dict) and "loss" in metrics):
+        _refuse_metrics(task)
+    if isinstance(terms := metrics["loss"], dict):
+        others = {name: value for name, value in metrics.items() if name != "loss"}
+        metrics = {TERM + name: term for name, term in terms.items()} | others
+    sums: Sums = {}
+    for name, mean in metrics.items():
+        if isinstance(mean, Mean) and getattr(mean.total, "ndim", 0) == 0:
+            is_half = getattr(mean.total, "dtype", None) in (torch.float16, torch.bfloat16)
+            sums[name] = mean.total.float() if is_half else mean.total, mean.count
+        elif not isinstance(mean, Collect):
+            _refuse_metrics(task)
+    return sums
+
+
+def _refuse_metrics(task: object) -> NoReturn:
     raise UserError(f'{type(task).__name__}.forward must return {{"loss": Mean(total, count), ...}} of scalars')
-
-
-def _at_least_float32(total: Number) -> Number:
-    return total.float() if isinstance(total, Tensor) and total.dtype in (torch.float16, torch.bfloat16) else total
 
 
 def loss_terms(sums: Sums) -> Sums:
