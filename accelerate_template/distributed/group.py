@@ -22,10 +22,10 @@ Number = Tensor | float  # a tensor has no dimension
 def to_host(values: Sequence[Number]) -> list[float]:
     """Returns the values as Python numbers, in one read from the device."""
     tensors = [value for value in values if isinstance(value, Tensor)]
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-    if device is None:
-        return [float(value.item()) if isinstance(value, Tensor) else value for value in values]
-    numbers = iter(torch.stack([tensor.to(device) for tensor in tensors]).tolist())
+    if not all(tensor.is_cpu for tensor in tensors):
+        device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
+        tensors = [tensor.to(device) for tensor in tensors]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else [])
     return [next(numbers) if isinstance(value, Tensor) else value for value in values]
 
 

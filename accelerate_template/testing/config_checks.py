@@ -26,7 +26,7 @@ from .launching import Result, curve, outcome, rows, script, start, summary, tra
 QUIET = ["log.every=1", "wandb.mode=disabled"]
 ON_CPU = [*QUIET, "train.precision=fp32", "train.compile=false"]
 FEWEST_STEPS, MOST_STEPS, SECONDS_TO_LEARN = 5, 300, 15.0
-OUT_OF_REACH = r"error: .*(no such file|couldn't connect|cannot find the requested files|No module named '[^.]*').*"
+OUT_OF_REACH = r"error: .*(no such file|offline mode is enabled|couldn't connect|cannot find the requested files|No module named '[^.]*').*"
 IF_MEANT = "If this is meant, set `depends_on_layout = True` in the task."
 
 

@@ -82,7 +82,7 @@ def test_every_cell_that_is_written_is_read(tmp_path, rows, separator, encoding,
     path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
     path.write_bytes(as_text([["x", "y", "label"], *rows], separator, end).encode(encoding))
     assert [
-        list(row.values()) for chunk in Table(str(path), ["label"]).chunks() for row in chunk.cells.to_pylist()
+        row for chunk in Table(str(path), ["label"]).chunks() for row in chunk.for_output(chunk.names, False)
     ] == rows
 
 
