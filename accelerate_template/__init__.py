@@ -7,7 +7,8 @@ from .config.targets import instantiate
 from .config.yaml import load_config_from_yaml
 from .console import note, say, say_table, warn
 from .data.datasets import Arrays, Rollouts
-from .data.hold_out import split_mask, split_source
+from .data.hold_out import split_mask
+from .data.parts import split_source
 from .data.paths import find_files
 from .data.seeds import derive_seed, set_seed
 from .distributed.accelerator import build_accelerator, init_distributed

@@ -9,6 +9,7 @@ from typing import TextIO, TypeVar
 from tqdm import tqdm
 
 from .ranks import is_main_process, world_info_from_env
+from .redaction import hide
 
 T = TypeVar("T")
 tqdm.monitor_interval = 0  # no thread
@@ -19,7 +20,7 @@ def say(text: str, file: TextIO | None = None) -> None:
     if is_main_process() and world_info_from_env()[1] == 0:  # before the rendezvous, each process is a main one
         file = file or sys.stdout
         try:
-            tqdm.write(text, file)
+            tqdm.write(hide(text), file)  # as the output is often kept in a file
             file.flush()
         except OSError:  # a closed terminal or pipe must not cost the checkpoint
             silence(file)

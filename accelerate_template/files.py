@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,3 +97,13 @@ def writing(option: str, path: Path) -> Iterator[None]:
         if error.filename and ".partial-" not in str(error.filename) and str(error.filename) != str(path):
             raise  # of another file, such as the task's own
         raise UserError(f"{option}: cannot write {path}: {error.strerror}") from None
+
+
+def shared_mode(sources: Iterable[Path]) -> int:
+    """Returns the mode bits that a copy may have: none for a group, or for others, that cannot read every source."""
+    mode = 0o777
+    for source in map(os.stat, sources):
+        mode &= (0o777 if source.st_mode & stat.S_IRGRP else 0o707) & (
+            0o777 if source.st_mode & stat.S_IROTH else 0o770
+        )
+    return mode

@@ -1,9 +1,10 @@
-"""Where the user's project is. The library never imports it."""
+"""Where the user's project is, which the library never imports, and which folders are runs."""
 
+import os
 import sys
 from pathlib import Path
 
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 
 
 _packages: list[Path] = []  # the first is the one that is being run; another may lend it a task
@@ -24,3 +25,7 @@ def project_root() -> Path:
 
 def package_files() -> list[Path]:
     return list(_packages[0].rglob("*.py")) if _packages else []
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.exists(folder / "task.json") and os.path.exists(folder / "config.yaml")

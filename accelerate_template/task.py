@@ -1,6 +1,7 @@
 """The one interface between your data, model and loss, and the loop."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from .config import trust
 from .config.loading import flat_values
 from .config.schema import Config as RunConfig
 from .config.schema import Section
@@ -19,12 +21,15 @@ from .distributed.fsdp import call_with_whole_weights
 from .distributed.group import all_gather_object, current_forward
 from .distributed.rendezvous import barrier
 from .errors import UserError
+from .model.exports import export_pretrained, pretrained_part
 from .model.large_models import building_model
 from .model.metrics import Sums, add_to
 from .model.modules import eval_mode, map_leaves, plain_state
 from .model.optim import build_optimizer
 from .model.serialize import pack
 from .ranks import get_rank, get_world_size
+from .redaction import hide_setting
+from .store.folder import AssetsAlone
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -47,19 +52,21 @@ class Task(nn.Module):
     settings: Any
     run_info = RunInfo()
     depends_on_layout = False  # true for dropout, BatchNorm, noise drawn in `forward`, and in-batch negatives
+    has_private_text = False  # true if the text of `evaluate` may quote the data, so that no tracker gets it unasked
     prepared_from: tuple[str, ...] = ()  # keys that `prepare` reads, which cannot change under trained weights
     eval_defaults: dict[str, int] = {}  # for eval.batch_size and eval.max_examples, where the config has none
 
     def __init__(self, config: RunConfig, assets: dict[str, Any] | None = None) -> None:
         super().__init__()
-        self.config, self.run_link = config, RunLink()
+        self.config, self.run_link = config.with_hold_out(config.hold_out), RunLink()
         self.settings = self.Config(**{key: value for key, value in config.task.items() if key != "_target_"})
-        self.is_restored = assets is not None  # if so, saved weights will replace those of `build_model`
+        # If so, saved weights will replace those of `build_model`.
+        self.is_restored = assets is not None and not isinstance(assets, AssetsAlone)
         values = flat_values(config)
         choices = {key: values.get(key) for key in self.prepared_from}
         self.assets: dict[str, Any] = self.prepare() | {"prepared_from": choices} if assets is None else assets
         for key, value in self.assets.get("prepared_from", {}).items():
-            if choices.get(key, value) != value:
+            if choices.get(key, value) not in (value, hide_setting(key, value)):
                 raise UserError(f"{key} is {choices[key]}, but the trained weights need {value}")
         reseed(config.seed % 2**32)  # the same model, whatever `prepare` drew or found in a cache
         with building_model():
@@ -126,7 +133,9 @@ class Task(nn.Module):
         raise UserError(f"{type(self).__name__} has no `predict` method")
 
     def export(self, folder: Path) -> None:
-        """Adds files to the folder of a finished run."""
+        """Adds files to the folder of a finished run. By default a model of transformers goes into pretrained/."""
+        if model := pretrained_part(self):
+            export_pretrained(model, getattr(self, "tokenizer", None), folder / "pretrained")
 
     # What you can call.
 
@@ -234,4 +243,9 @@ def overrides(task: Task, method: str) -> bool:
 
 def build_task(config: RunConfig, assets: dict[str, Any] | None = None) -> Task:
     """Builds the task that a config names. With a run's `assets`, `prepare` is not called."""
+    for key, value in flat_values(config).items():  # such as Gymnasium's "module:Name-v0", which it would import
+        module = re.fullmatch(r"([\w.]+):[A-Za-z][\w./-]*", value) if isinstance(value, str) else None
+        is_there = module and Path(module[1].partition(".")[0]).is_dir()
+        if module and is_there and not (trust.is_vouched_for(value) or trust.may_import(f"{module[1]}._")):
+            raise trust.refusal(key, value)
     return resolve("task._target_", config.task["_target_"])(config, assets)

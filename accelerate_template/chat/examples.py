@@ -1,19 +1,23 @@
-"""A record as tokens, with a mask of those to learn, and cut to a length."""
+"""A row as tokens, with a mask of those to learn, and cut to a length."""
 
+import bisect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import UserError
-from ..readers.records import Record, Source
-from .messages import Message, holds_turns, read_messages, read_tools
+from ..readers.cache import remark
+from ..readers.records import Record
+from .messages import Message, read_tools
+from .rows import Row, RowReader, split_off_system
 from .turns import ChatFormat
 
+HEADER = 8  # tokens; about what a template puts around a turn
 LONGEST_TOKEN = 64  # characters; text further than so many for each token from what is kept is not tokenised
 
 
@@ -23,155 +27,166 @@ class Example(NamedTuple):
     was_cut: bool = False
 
 
-def holds_chats(path: str | None, settings: Any, streaming: bool) -> bool:
-    """Goes by the first record."""
-    chats, others = [settings.messages, "conversations"], [settings.prompt, getattr(settings, "chosen", "")]
-    return any(
-        any(map(record.get, chats)) or any(holds_turns(record.get(column)) for column in others)
-        for record in itertools.islice(Source(path, [*chats, *others], streaming=streaming), 1)
-    )
-
-
 class Encoder:
-    """It counts what it leaves out in `unused`, by column, and in `changed_turns`, by role."""
+    """It counts the turns that the template changes, by role, and in `lost` what cutting takes."""
 
-    def __init__(self, chat: ChatFormat, settings: Any, limit: int, learns_chats: bool = False) -> None:
-        self.chat, self.tokenizer, self.limit, self.learns_chats = chat, chat.tokenizer, limit, learns_chats
-        self.chat_columns, self.prompt_column = [settings.messages, "conversations"], settings.prompt
-        self.response_column = getattr(settings, "response", "response")
-        self.text_column = getattr(settings, "text", "text")
-        self.columns = [*self.chat_columns, self.prompt_column, self.response_column, self.text_column]
-        self.reach = LONGEST_TOKEN * max(limit, 512)
-        self.used: Counter[str] = Counter()
-        self.unused: Counter[str] = Counter()
+    def __init__(self, chat: ChatFormat, rows: RowReader, limit: int, learns_chats: bool = False) -> None:
+        self.chat, self.tokenizer, self.rows, self.columns = chat, chat.tokenizer, rows, rows.columns
+        self.limit, self.learns_chats, self.reach = limit, learns_chats, LONGEST_TOKEN * max(limit, 512)
         self.changed_turns: Counter[str] = Counter()
+        self.lost: Counter[str] = Counter()
 
-    def __call__(self, record: Record) -> Example:
-        if column := self._chat_column(record):
-            example = self.encode_chat(record, self._messages(record, column), 0)
-            self.count_columns(record, column, "tools", *["system"] * self._has_system_apart(record, column))
-        elif holds_turns(record.get(self.prompt_column)):
-            prompt = read_messages(record, self.prompt_column)
-            example = self.encode_chat(record, prompt + read_messages(record, self.response_column), len(prompt))
-            self.count_columns(record, self.prompt_column, self.response_column, "tools")
-        elif record.name_of(self.prompt_column) or record.name_of(self.response_column):
-            example = self.encode_pair(filled(record, self.prompt_column), filled(record, self.response_column))
-            self.count_columns(record, self.prompt_column, self.response_column)
-        else:
-            text = self._plain_text(record)
-            tokens = [*self._encode_prompt(text[: self.reach]), self.tokenizer.eos_token_id]
-            example = Example(np.array(tokens, np.int32), np.full(len(tokens), bool(text.strip())))
-            self.count_columns(record, self.text_column)
-        return self.cut(example)
+    def forget_counts(self) -> None:
+        for counter in (self.rows.used, self.rows.unused, self.changed_turns, self.lost):
+            counter.clear()
 
-    def prompt(self, record: Record) -> list[int]:
-        """Returns what the model should answer. Of a chat that ends in an answer, that is what comes before it."""
-        if column := self._chat_column(record):
-            messages = self._messages(record, column)
-        elif holds_turns(record.get(self.prompt_column)):
-            messages = read_messages(record, self.prompt_column)
-        else:
-            is_pair = record.name_of(self.prompt_column)
-            text = record.text(self.prompt_column) if is_pair else self._plain_text(record).rstrip("\n")
-            if not self.learns_chats:
-                return self._encode_prompt(text[-self.reach :])
-            messages = [{"role": "user", "content": text}]
-        asked, tools = messages[:-1] if messages[-1]["role"] == "assistant" else messages, read_tools(record)
-        with _naming(record):
-            text = self.chat.render(asked, tools, asks=True)
-        return self.tokenizer.encode(self._near(text, len(text))[0], add_special_tokens=False, verbose=False)
+    def read(self, record: Record) -> list[Row]:
+        """Returns a row to fine-tune on, and one more for each answer that the template changes in hindsight."""
+        row = self.rows.read(record, [self.rows.response_column])
+        if not row.is_chat:
+            return [row]
+        turns, tools = row.prompt + row.answers[0], read_tools(record)
+        with naming(record):
+            hidden = self.chat.hidden_answers(turns, tools, _answers(turns, len(row.prompt)))
+        rest = [turn | {"weight": 0} if number in hidden else turn for number, turn in enumerate(turns)]
+        own = [Row(record, turns[:number], [[turns[number]]]) for number in hidden]
+        has_more = not hidden or _answers(rest, len(row.prompt))
+        return own + ([Row(record, row.prompt, [rest[len(row.prompt) :]])] if has_more else [])
 
-    def end_of(self, prompt: list[int], length: int) -> list[int]:
-        """Cuts a prompt. It loses its start, but for the token that a text begins with."""
-        start = prompt[:1] if length > 1 and prompt[:1] == [self.tokenizer.bos_token_id] else []
-        return prompt if len(prompt) <= length else start + prompt[len(prompt) - length + len(start) :]
+    def encode(self, row: Row) -> list[Example]:
+        """Returns an example for each answer. They are cut alike, so that they keep the same prompt."""
+        examples, dropped, head = self._whole(row), 0, 0
+        if row.is_chat:
+            dropped, examples = self._without_early_turns(row, examples)
+        if max(len(example.tokens) for example in examples) <= self.limit:
+            return [finished(example._replace(was_cut=dropped > 0)) for example in examples]
+        if row.is_chat and (system := split_off_system(row.prompt + row.answers[0])[0]):
+            head = len(self._tokens("".join(turn["content"][: self.reach] for turn in system))) + HEADER
+        longest = max(len(example.tokens) - int(example.trained.argmax()) for example in examples)
+        return [finished(self._cut(example, longest, head)) for example in examples]
 
-    def encode_chat(self, record: Record, messages: list[Message], first: int) -> Example:
-        """Trains on the assistant's turns from message `first` on. The example is not cut yet."""
-        answers = [
-            number
-            for number, message in enumerate(messages)
-            if number >= first and message["role"] == "assistant" and message.get("weight") != 0
+    def prompt(self, record: Record, room: int | None = None) -> list[int]:
+        """Returns what the model should answer, in at most `room` tokens."""
+        row = self.rows.read(record, [])
+        if not (row.is_chat or self.learns_chats):
+            return self.end_of(self._encode_prompt(self._ends(row.prompt)), room or self.limit)
+        turns, tools = row.prompt if row.is_chat else [{"role": "user", "content": row.prompt}], read_tools(record)
+
+        def tokens_without(dropped: range) -> list[int]:
+            kept = [self._shortened(turn) for number, turn in enumerate(turns) if number not in dropped]
+            with naming(record):
+                return self._tokens(self.chat.render(kept, tools, asks=True))
+
+        room = room or self.limit
+        dropped = _fewest_to_drop(turns, len(turns), lambda dropped: len(tokens_without(dropped)) <= room)
+        self.lost["turns"] += len(dropped)
+        system = "".join(turn["content"][: self.reach] for turn in split_off_system(turns)[0])
+        return self.end_of(tokens_without(dropped), room, len(self._tokens(system)) + HEADER if system else 0)
+
+    def end_of(self, prompt: list[int], length: int, head: int = 0) -> list[int]:
+        """Cuts a prompt in the middle. Its first `head` tokens, a system turn, stay if they leave a quarter."""
+        if len(prompt) <= length:
+            return prompt
+        self.lost["tokens of prompts"] += len(prompt) - length
+        start = (length + head) // 2 if head < length * 3 // 4 else length // 2
+        return prompt[:start] + prompt[len(prompt) - length + start :]
+
+    def _cut(self, example: Example, answer_length: int, head: int) -> Example:
+        """The prompt gives way to the answer, down to a quarter of the length. Only then does that lose its end."""
+        tokens, trained, _ = example
+        first = int(trained.argmax())
+        prompt = self.end_of(tokens[:first].tolist(), max(self.limit - answer_length, self.limit // 4, 1), head)
+        answer = slice(first, first + self.limit - len(prompt))
+        self.lost["tokens of answers"] += int(trained[answer.stop :].sum())
+        tokens = np.array([*prompt, *tokens[answer]], np.int32)
+        return Example(tokens, np.append(np.zeros(len(prompt), bool), trained[answer]), True)
+
+    def _whole(self, row: Row, dropped: range = range(0)) -> list[Example]:
+        if row.is_chat:
+            return [self._encode_chat(row, row.prompt + answer, dropped) for answer in row.answers]
+        if row.prompt is None:
+            tokens = [*self._encode_prompt(row.answers[0][: self.reach]), self.tokenizer.eos_token_id]
+            return [Example(np.array(tokens, np.int32), np.full(len(tokens), bool(row.answers[0].strip())))]
+        asked, examples = self._encode_prompt(self._ends(row.prompt)), []
+        for answer in row.answers:
+            tokens = [*asked, *self._tokens(answer[: self.reach]), self.tokenizer.eos_token_id]
+            examples.append(Example(np.array(tokens, np.int32), np.arange(len(tokens)) >= len(asked)))
+        return examples
+
+    def _without_early_turns(self, row: Row, examples: list[Example]) -> tuple[int, list[Example]]:
+        """Returns how many turns go for the chats to fit, and their examples then."""
+
+        def fits(examples: list[Example]) -> bool:
+            return all(len(example.tokens) <= self.limit for example in examples)
+
+        if fits(examples):
+            return 0, examples
+        turns = row.prompt + row.answers[0]
+        end = len(row.prompt) if len(row.answers) > 1 else max(_answers(turns, len(row.prompt)), default=0)
+        changed = self.changed_turns.copy()
+        dropped = _fewest_to_drop(turns, end, lambda dropped: fits(self._whole(row, dropped)))
+        examples, self.changed_turns = self._whole(row, dropped), changed
+        self.lost["turns"] += len(dropped)
+        return len(dropped), examples
+
+    def _encode_chat(self, row: Row, turns: list[Message], dropped: range) -> Example:
+        """Trains on the assistant's turns after the row's prompt."""
+        trained = set(_answers(turns, len(row.prompt)))
+        numbers = [number for number in range(len(turns)) if number not in dropped]
+        kept = [self._shortened(turns[number]) for number in numbers]
+        with naming(row.record):
+            answers = [place for place, number in enumerate(numbers) if number in trained]
+            text, spans = self.chat.spans(kept, read_tools(row.record), answers)
+        # An answer that is only context may lose its reasoning, as it does when the model answers.
+        own = [
+            turn for number, turn in zip(numbers, kept, strict=True) if number in trained or turn["role"] != "assistant"
         ]
-        tools = read_tools(record)
-        with _naming(record):
-            text, spans = self.chat.spans(messages, tools, answers)
-        self.changed_turns.update(_roles_of_changed_turns(messages, text))
-        text, shift = self._near(text, spans[0][0] if spans else 0)
+        self.changed_turns.update(_roles_of_changed_turns(own, text))
+        return self._mark_spans(text, spans)
+
+    def _mark_spans(self, text: str, spans: list[tuple[int, int]]) -> Example:
         found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(found["offset_mapping"], int).reshape(-1, 2).T + shift
+        starts, ends = np.array(found["offset_mapping"], int).reshape(-1, 2).T
         ends, trained = np.maximum(ends, starts + 1), np.zeros(len(starts), bool)
         for start, end in spans:
             trained[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = True
         return Example(np.array(found["input_ids"], np.int32), trained)
 
-    def encode_pair(self, prompt: str, response: str) -> Example:
-        """Joins the two as they are, and ends with the end token. The example is not cut yet."""
-        asked = self._encode_prompt(prompt[-self.reach :])
-        answer = self.tokenizer.encode(response[: self.reach], add_special_tokens=False, verbose=False)
-        tokens = np.array([*asked, *answer, self.tokenizer.eos_token_id], np.int32)
-        return Example(tokens, np.arange(len(tokens)) >= len(asked))
+    def _shortened(self, turn: Message) -> Message:
+        content = turn["content"]
+        return turn | {"content": content[: self.reach] if turn["role"] == "assistant" else self._ends(content)}
 
-    def cut(self, example: Example, answer_length: int | None = None) -> Example:
-        """The first prompt may keep half of the length, and more if the answer, or `answer_length`, is short."""
-        tokens, trained, _ = example
-        first = int(trained.argmax())
-        answer_length = answer_length or len(tokens) - first
-        if was_cut := first + answer_length > self.limit:
-            prompt = self.end_of(tokens[:first].tolist(), max(self.limit - answer_length, self.limit // 2))
-            answer = slice(first, first + self.limit - len(prompt))
-            tokens = np.array([*prompt, *tokens[answer]], np.int32)
-            trained = np.append(np.zeros(len(prompt), bool), trained[answer])
-        trained[:1] = False  # nothing comes before it
-        return Example(tokens, trained, was_cut)
+    def _ends(self, text: str) -> str:
+        half = self.reach // 2
+        return text if len(text) <= self.reach else text[:half] + text[-half:]
 
-    def count_columns(self, record: Record, *used: str) -> None:
-        names = set(map(record.name_of, used))
-        for name in record.cells:
-            if record.get(name) not in (None, "", []):
-                (self.used if name in names else self.unused)[name] += 1
-
-    def _chat_column(self, record: Record) -> str | None:
-        has_pair = isinstance(record.get(self.prompt_column), str) and record.get(self.response_column) is not None
-        for column in self.chat_columns:
-            if record.get(column) is not None or (record.name_of(column) and not has_pair):
-                return column
-        return None
-
-    def _messages(self, record: Record, column: str) -> list[Message]:
-        apart = [{"role": "system", "content": record.get("system")}] * self._has_system_apart(record, column)
-        return apart + read_messages(record, column)
-
-    def _has_system_apart(self, record: Record, column: str) -> bool:
-        """ShareGPT has the system turn in a column of its own."""
-        system = record.get("system")
-        return isinstance(system, str) and system != "" and read_messages(record, column)[0]["role"] != "system"
-
-    def _near(self, text: str, place: int) -> tuple[str, int]:
-        """Returns the text's first token and its part near a place, and how many characters are left out before it."""
-        left_out = max(0, place - self.reach - LONGEST_TOKEN)
-        return text[:LONGEST_TOKEN] + text[LONGEST_TOKEN + left_out : place + self.reach], left_out
+    def _tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _encode_prompt(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, verbose=False) or [self.tokenizer.eos_token_id]
 
-    def _plain_text(self, record: Record) -> str:
-        if not record.name_of(self.text_column):
-            wanted = f"{'; '.join(self.chat_columns)}; {self.prompt_column} and {self.response_column}"
-            raise UserError(
-                f"{record.where} has the columns {', '.join(record.cells)}, but needs {wanted}; or {self.text_column}"
-            )
-        return record.text(self.text_column)
+
+def _answers(turns: list[Message], first: int) -> list[int]:
+    """Returns the numbers of the turns to learn."""
+    return [n for n, turn in enumerate(turns) if n >= first and turn["role"] == "assistant" and turn.get("weight") != 0]
 
 
-def filled(record: Record, column: str) -> str:
-    if record.name_of(column) and record.get(column) is None:
-        raise UserError(f"{record.where}: {column} is missing")
-    return record.text(column)
+def _fewest_to_drop(turns: list[Message], end: int, fits_without: Callable[[range], bool]) -> range:
+    """Returns turns from after the system turn up to a question, at most to the last one before `end`."""
+    start = len(split_off_system(turns)[0])
+    stops = [start] + [number for number in range(start + 1, end) if turns[number]["role"] == "user"]
+    index = bisect.bisect_left(stops, True, hi=len(stops) - 1, key=lambda stop: fits_without(range(start, stop)))
+    return range(start, stops[index])
+
+
+def finished(example: Example) -> Example:
+    example.trained[:1] = False  # nothing comes before it
+    return example
 
 
 @contextmanager
-def _naming(record: Record) -> Iterator[None]:
+def naming(record: Record) -> Iterator[None]:
     """Puts the record's file and line in front of an error's message."""
     try:
         yield
@@ -198,3 +213,18 @@ def marked(example: Example, tokenizer: Any) -> Iterator[str]:
         text = tokenizer.decode([token for _, token in run])
         text = text if len(text) < 600 else f"{text[:300]} ... {text[-200:]}"
         yield f"[[{text}]]" if is_trained else text
+
+
+def account_for_text(name: str, encoder: Encoder, others_are: str = "Not used") -> None:
+    """Says which columns the encoder has used since it was last asked, and what it or the template left out."""
+    unused = ", ".join(f"{column} (filled in {count:,} rows)" for column, count in encoder.rows.unused.items())
+    remark(f"{name}: the text is from {', '.join(encoder.rows.used)}" + (f". {others_are}: {unused}" if unused else ""))
+    for role, count in encoder.changed_turns.items():
+        remark(f"{name}: the chat template changes or leaves out text in {count:,} turns of the {role}")
+    account_for_cuts(name, encoder)
+    encoder.forget_counts()
+
+
+def account_for_cuts(name: str, encoder: Encoder) -> None:
+    if lost := ", ".join(f"{count:,} {what}" for what, count in encoder.lost.items() if count):
+        remark(f"{name}: what is longer than {encoder.limit:,} tokens is cut, which takes {lost}")

@@ -1,9 +1,6 @@
 """Writes a trained model for transformers or peft, and checks it as its user would load it."""
 
 import json
-import shutil
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +9,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..errors import ExportError, cause_of
+from ..errors import ExportError
+from ..model.exports import opening_export
 from .models import GENERATION
 
 # The most by which the exported model's logits may differ from the trained one's, as a share of their spread.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 PROBES = ["The quick brown fox jumps over the lazy dog.", "What is 12 + 30? It is 42.", 'def f(x):\n    return "é"']
-
-
-def write_checked(folder: Path, write: Callable[[Path], None], check: Callable[[Path], None]) -> None:
-    """Replaces the folder by a fresh one. If that cannot be written or fails its check, there is none."""
-    shutil.rmtree(folder, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-        (fresh := Path(scratch, folder.name)).mkdir()
-        write(fresh)
-        check(fresh)
-        fresh.rename(folder)
-
-
-def save_whole_model(model: Any, folder: Path) -> None:
-    """transformers refuses to save some generation configs that it loads, so `save_generation_config` does that."""
-    own = model.generation_config
-    model.generation_config = transformers.GenerationConfig.from_model_config(model.config)
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = own
 
 
 def save_generation_config(folder: Path, original: str | None, end_tokens: list[int]) -> None:
@@ -54,25 +32,29 @@ def token_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else np.ravel(ids).tolist()
 
 
-def check_export(folder: Path, model: Any, tokenizer: Any, end_tokens: list[int]) -> None:
-    """Raises unless the folder, opened by transformers or peft alone, gives this model and this tokenizer."""
-    dtype, is_adapter = model.get_input_embeddings().weight.dtype, (folder / "adapter_config.json").exists()
-    try:
-        their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        theirs = _open_adapter(folder, dtype) if is_adapter else _open_model(folder)
-        stops = transformers.GenerationConfig.from_pretrained(folder) if is_adapter else theirs.generation_config
-    except Exception as error:
-        raise ExportError(f"the export is dropped, as it does not open: {cause_of(error)}") from None
-
-    probes = [tokenizer.encode(text) for text in PROBES]
-    if probes != list(map(their_tokenizer.encode, PROBES)) or their_tokenizer.chat_template != tokenizer.chat_template:
+def check_tokens(folder: Path, tokenizer: Any, end_tokens: list[int]) -> None:
+    """Raises unless the folder has this tokenizer and its template, and stops at these tokens."""
+    with opening_export():
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        stops = transformers.GenerationConfig.from_pretrained(folder)
+    is_same = all(tokenizer.encode(text) == theirs.encode(text) for text in PROBES)
+    if not is_same or theirs.chat_template != tokenizer.chat_template:
         raise ExportError("the export is dropped, as its tokenizer or its chat template is not the run's")
     if missing := set(end_tokens) - set(token_list(stops.eos_token_id)):
         raise ExportError(f"the export is dropped, as it would not stop at {tokenizer.decode(sorted(missing))}")
+
+
+def check_logits(folder: Path, model: Any, tokenizer: Any, end_tokens: list[int]) -> None:
+    """Raises unless the folder, opened by transformers or peft alone, computes what this model does."""
+    dtype, is_adapter = model.get_input_embeddings().weight.dtype, (folder / "adapter_config.json").exists()
+    with opening_export():
+        theirs = (
+            _open_adapter(folder, dtype) if is_adapter else transformers.AutoModelForCausalLM.from_pretrained(folder)
+        )
     if "flash" in str(model.config._attn_implementation):  # which has no kernel for the CPU
         model.set_attn_implementation("sdpa")
     theirs.set_attn_implementation(model.config._attn_implementation)  # not all of them cap the scores
-    probes = [[*probe, *end_tokens] for probe in probes]
+    probes = [[*tokenizer.encode(text), *end_tokens] for text in PROBES]
     expected, found = _centred_logits(model, probes), _centred_logits(theirs, probes)
     gap = ((found - expected).norm() / expected.norm().clamp(min=1e-30)).item()
     if not gap <= (tolerance := TOLERANCES.get(dtype, TOLERANCES[torch.float32])):
@@ -80,10 +62,6 @@ def check_export(folder: Path, model: Any, tokenizer: Any, end_tokens: list[int]
             f"the export is dropped, as its logits differ from the trained model's by {gap:.2g} of their spread, and "
             f"{tolerance:g} is allowed in {dtype}. Export it in fp32, or LoRA's adapters without merging them"
         )
-
-
-def _open_model(folder: Path) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 def _open_adapter(folder: Path, dtype: torch.dtype) -> Any:

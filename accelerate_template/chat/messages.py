@@ -1,6 +1,8 @@
 """The messages of a record, in the form that chat templates take."""
 
+import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,21 +13,27 @@ from ..readers.records import ArrowRecord, Record
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "ipython": "tool"}
 ROLES |= {"function": "tool", "function_call": "assistant"}
+PYTHON_TURNS = re.compile(rf"(?s)\[?\{{(?='\w+': ).*?'(role|from)': '({'|'.join(ROLES)})'")  # from pandas' to_csv
 Message = dict[str, Any]
 
 
 def read_messages(record: Record, column: str) -> list[Message]:
-    """From `role` and `content`, or from ShareGPT's `from` and `value`. A CSV file has them as JSON."""
+    """From `role` and `content`, or from ShareGPT's `from` and `value`. A CSV file has them as JSON, or as Python."""
     turns = _nested(record, column)
+    turns = [turns] if isinstance(turns, dict) else turns
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
-        raise UserError(f"{record.where}: {column} should be a list of messages, each with a role and a content")
+        advice = ". This text cannot be read as one: save the data as JSON Lines" if holds_turns(turns) else ""
+        problem = f"{column} should be a list of messages, each with a role and a content"
+        raise UserError(f"{record.where}: {problem}{advice if isinstance(turns, str) else ''}")
     return [_message(turn, f"{record.where}, message {number}") for number, turn in enumerate(turns, 1)]
 
 
-def holds_turns(cell: object) -> bool:
-    """Tells whether a cell is a list, or from a CSV file the JSON of a chat."""
+def holds_turns(cell: object, only_json: bool = False) -> bool:
+    """Tells whether a cell is a list or one turn, or from a CSV file the text of a chat."""
     if not isinstance(cell, str):
-        return isinstance(cell, list)
+        return isinstance(cell, list | dict)
+    if not only_json and PYTHON_TURNS.match(cell):
+        return True
     turns = _from_json(cell) if cell.startswith("[") else None
     is_objects = isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
     return bool(is_objects and turns and all({"role", "from"} & turn.keys() for turn in turns))
@@ -43,7 +51,9 @@ def _nested(record: Record, column: str) -> Any:
             return {key: without_nulls(item) for key, item in value.items() if item is not None}
         return list(map(without_nulls, value)) if isinstance(value, list) else value
 
-    cell = record.get(column)
+    if isinstance(cell := record.get(column), str) and cell.startswith(("[{'", "{'")):
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(cell)
     if not isinstance(record, ArrowRecord) or isinstance(cell, str):
         return _from_json(cell)
     if (cleaned := without_nulls(cell)) != cell:

@@ -11,6 +11,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from ..config import trust
 from ..data.seeds import reseed
 from ..distributed.devices import dtype_named
 from ..errors import UserError, cause_of
@@ -31,11 +32,18 @@ def pretrained(
     attn_implementation: str | None = None,
 ) -> torch.nn.Module:
     """With a saved config nothing is downloaded, as the run has the weights."""
+    if "/" in (attn_implementation or "") and not trust.is_vouched_for(str(attn_implementation)):  # code on the Hub
+        raise trust.refusal("model.attn_implementation", str(attn_implementation))
+    saved_config = saved_config and {key: value for key, value in saved_config.items() if "_implementation" not in key}
     models, configs = transformers.AutoModelForCausalLM, transformers.AutoConfig
     with reading(f"the model {name}"):
-        config = configs.for_model(**saved_config) if saved_config else configs.from_pretrained(name, revision=revision)
+        config = (
+            configs.for_model(**saved_config)
+            if saved_config
+            else configs.from_pretrained(name, revision=revision, trust_remote_code=False)
+        )
         chosen = (config.dtype or torch.float32) if dtype == "auto" else dtype_named(dtype, "model.dtype")
-        options = {"dtype": chosen, "attn_implementation": attn_implementation}
+        options = {"dtype": chosen, "attn_implementation": attn_implementation, "trust_remote_code": False}
         # Under FSDP, each process reads only its rows of the files. Only transformers can read quantised ones.
         if weights_can_wait() and not getattr(config, "quantization_config", None):
             with without_weights():
@@ -118,6 +126,13 @@ def merged(model: Any, base: Any) -> Any:
     if is_tied and any(isinstance(layer, peft.tuners.lora.LoraLayer) for layer in ends):
         head.weight = torch.nn.Parameter(head.weight.detach().clone())  # the adapter of one must not reach the other
         base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+    return with_adapters(model, base).merge_and_unload()
+
+
+def with_adapters(model: Any, base: Any) -> Any:
+    """Returns `base` under a copy of the model's adapters."""
+    import peft
+
     twin = peft.get_peft_model(base, model.peft_config["default"])
     peft.set_peft_model_state_dict(twin, peft.get_peft_model_state_dict(model, save_embedding_layers=False))
-    return twin.merge_and_unload()
+    return twin.eval()

@@ -13,19 +13,25 @@ from torch import Tensor
 
 from ..config.schema import Section
 from ..config.targets import resolve
-from ..console import note, progress_bar, warn
+from ..console import progress_bar, warn
+from ..data.parts import split_source
 from ..data.seeds import derive_seed
 from ..distributed.fsdp import is_fsdp
 from ..files import write_rows
+from ..model.exports import check_weights, convert_weights, save_whole_model, write_checked
 from ..model.large_models import weights_can_wait
 from ..readers.formats import reading
 from ..readers.lines import read_lines
-from ..readers.records import Source
+from ..readers.records import Record, Source
 from ..task import Task
 from . import export, losses, models
-from .examples import Encoder, holds_chats
+from .examples import Encoder, account_for_cuts
+from .legacy import LegacyEncoder
+from .rows import RowReader, holds_chats
 from .sampling import pad_left
 from .turns import ChatFormat
+
+DEFAULT_LIMIT = 8192  # tokens, for a model that states none
 
 
 class ChatTask(Task):
@@ -35,14 +41,18 @@ class ChatTask(Task):
         messages: str = Field("messages", description="The column with the chats, if the data has it.")
         prompt: str = Field("prompt", description="The column with the prompts.")
         chat_template: str | None = Field(None, description="A .jinja file to use instead of the model's template.")
-        max_length: int = Field(512, ge=2, description="Tokens of an example. A long prompt loses its start.")
+        max_length: int | None = Field(None, ge=2, description="Tokens of an example. Unset: the model's own limit.")
+        answer_length: int = Field(512, ge=1, description="The most tokens of an answer of predict.py.")
         lora_rank: int | None = Field(None, ge=1, description="Train only LoRA adapters of this rank.")
         lora_alpha: float | None = Field(None, gt=0, description="Adapters count alpha / rank. Unset: twice the rank.")
         lora_targets: list[str] | str | None = Field(
             None, description="[q_proj,v_proj]. Unset: the blocks' linear layers."
         )
-        lora_merge: bool = Field(False, description="Export the whole model with the adapters merged into it.")
+        lora_merge: bool | None = Field(
+            None, description="Export the model with the adapters merged into it. Unset: if only then it would stop."
+        )
 
+    has_private_text = True
     abilities: losses.Abilities | None = None
 
     @property
@@ -56,7 +66,7 @@ class ChatTask(Task):
         with reading(f"task.chat_template {file}"):
             template = "".join(read_lines(Path(file).expanduser())) if file else None
         assets = models.describe(model["name"], model.get("revision"), template)
-        has_chats = holds_chats(self.config.data.path, self.settings, self.config.data.streaming)
+        has_chats = holds_chats(split_source(self.config, "train"), self.settings, self.config.data.streaming)
         return assets | {"date": str(datetime.now().date()), "chats": has_chats}
 
     def build_model(self, **arguments: Any) -> Any:
@@ -68,13 +78,15 @@ class ChatTask(Task):
             model = super().build_model(saved_config=self.assets["config"]) if self.is_restored else self._base()
         inner = model.get_base_model() if settings.lora_rank else model
         with models.as_folder(self.assets["tokenizer"]) as folder:
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             if models.GENERATION in self.assets["tokenizer"]:
                 inner.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         self.chat = ChatFormat(self.tokenizer, datetime.fromisoformat(self.assets.get("date", "2000-01-01")))
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
-        limit = min(settings.max_length, positions if positions > 1 else 1 << 30)
-        self.encoder = Encoder(self.chat, settings, limit, self.assets.get("chats", False))
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+        limits = [settings.max_length, positions if positions > 1 else None]
+        limit, is_legacy = min(filter(None, limits), default=DEFAULT_LIMIT), self.config.hold_out.is_legacy
+        rows, learns_chats = RowReader(settings, is_legacy), self.assets.get("chats", False)
+        self.encoder = (LegacyEncoder if is_legacy else Encoder)(self.chat, rows, limit, learns_chats)
         self._own_ends = export.token_list(inner.generation_config.eos_token_id)
         if not self.is_restored:
             self._warn_if_it_will_not_stop()
@@ -95,8 +107,8 @@ class ChatTask(Task):
         return list(dict.fromkeys(ends))
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """Returns an answer's text, without its end mark."""
-        return self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.end_tokens else tokens, skip_special_tokens=True)
+        """Returns an answer's text, with any special tokens but its end mark."""
+        return self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.end_tokens else tokens)
 
     def generate(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[list[int]]:
         """Returns greedy answers, with their end marks, from one batch. Under FSDP it is collective, and sharded."""
@@ -109,33 +121,37 @@ class ChatTask(Task):
         lengths = [next((at + 1 for at, token in enumerate(answer) if token in ends), None) for answer in answers]
         return [answer[:length] for answer, length in zip(answers, lengths, strict=True)]
 
-    def answer(self, prompt: list[int]) -> str:
-        """Keeps training's limits: a prompt is cut only if the answer needs the room, and to no less than half."""
-        limit = self.encoder.limit
-        for room in sorted({max(limit - len(prompt), least, 1) for least in (0, limit // 8, limit - limit // 2)}):
-            (tokens,) = self.generate([self.encoder.end_of(prompt, limit - room)], room)
-            if tokens[-1] in self.end_tokens:
+    def answer(self, record: Record) -> str:
+        """The prompt is cut only if the answer needs the room, and to no less than half of the limit."""
+        encoder, most, lost = self.encoder, self.settings.answer_length, self.encoder.lost.copy()
+        for least in (1, encoder.limit // 8, encoder.limit - encoder.limit // 2):
+            encoder.lost = lost.copy()  # only the last try counts
+            prompt = encoder.prompt(record, encoder.limit - max(1, min(least, most)))
+            (tokens,) = self.generate([prompt], min(most, encoder.limit - len(prompt)))
+            if tokens[-1] in self.end_tokens or len(tokens) >= min(most, encoder.limit - encoder.limit // 2):
                 break
         return self.text_of(tokens)
 
     def predict(self, source: str, output: Path) -> None:
         records = list(Source(source, self.encoder.columns, with_blanks=True, with_totals=True))
-        prompts = [self.encoder.prompt(record) for record in records]
+        for record in records:  # so that a bad row shows before the work
+            self.encoder.rows.read(record, [])
         names = list(dict.fromkeys(name for record in records for name in record.cells))
-        answers = map(self.answer, progress_bar(prompts, "answering"))
+        answers = map(self.answer, progress_bar(records, "answering"))
         rows = [[*(_as_text(record.cells.get(name)) for name in names), next(answers)] for record in records]
         write_rows(output, [[*names, "prediction"], *rows])
+        account_for_cuts(source, self.encoder)
 
     def export(self, folder: Path) -> None:
-        export.write_checked(folder / "pretrained", self._write_export, self._check_export)
+        write_checked(folder / "pretrained", self._write_export, self._check_export)
 
     def _write_export(self, folder: Path) -> None:
         model, name = self.model, self.config.model["name"]
         if not self.settings.lora_rank:
-            export.save_whole_model(model, folder)
-        elif self.settings.lora_merge:
-            dtype = model.get_input_embeddings().weight.dtype
-            export.save_whole_model(models.merged(model, self._base()).to(dtype), folder)
+            save_whole_model(model, folder)
+        elif self._merges:
+            convert_weights(whole := models.merged(model, self._base()), model.get_input_embeddings().weight.dtype)
+            save_whole_model(whole, folder)
         else:
             adapter = model.peft_config["default"]
             adapter.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
@@ -145,9 +161,25 @@ class ChatTask(Task):
         export.save_generation_config(folder, self.assets["tokenizer"].get(models.GENERATION), self._learnt_ends)
 
     def _check_export(self, folder: Path) -> None:
-        if self._is_large:
-            return note("the check of the export is skipped, as it needs the whole model in memory. export.py makes it")
-        export.check_export(folder, self.model, self.tokenizer, self._learnt_ends)
+        export.check_tokens(folder, self.tokenizer, self._learnt_ends)
+        if not self._is_large:
+            export.check_logits(folder, self.model, self.tokenizer, self._learnt_ends)
+        elif self._merges:  # which has needed the whole model anyway
+            export.check_logits(
+                folder, models.with_adapters(self.model, self._base()), self.tokenizer, self._learnt_ends
+            )
+        else:
+            check_weights(folder, self.model)
+
+    @property
+    def _merges(self) -> bool:
+        """peft takes its stop tokens from the base model, so an adapter alone would not stop at a new end mark."""
+        is_asked = self._has_a_new_end if self.settings.lora_merge is None else self.settings.lora_merge
+        return bool(self.settings.lora_rank and is_asked)
+
+    @property
+    def _has_a_new_end(self) -> bool:
+        return bool({*self._learnt_ends} - {*self._own_ends})
 
     @property
     def _learnt_ends(self) -> list[int]:
@@ -157,12 +189,8 @@ class ChatTask(Task):
     def _warn_if_it_will_not_stop(self) -> None:
         if self.assets["chats"] and self.tokenizer.chat_template and not self.chat.ends():
             warn("the chat template ends a turn with no special token, so the tuned model's answers will not stop")
-        elif self.settings.lora_rank and not self.settings.lora_merge and {*self._learnt_ends} - {*self._own_ends}:
-            warn(
-                f"peft loads the base model's generation config, which does not stop at "
-                f"{self.tokenizer.decode(self._learnt_ends)}. Set task.lora_merge=true, or give `generate` the "
-                "generation config that is exported with the adapter"
-            )
+        elif self.settings.lora_rank and self._has_a_new_end and not self._merges:
+            warn("with task.lora_merge=false, give `generate` the exported generation config, or it will not stop")
 
     def _abilities(self, batch: dict[str, Any]) -> losses.Abilities:
         self.abilities = self.abilities or losses.find_abilities(self.model, batch["tokens"])

@@ -7,6 +7,7 @@ then not the assistant's. That also works where a later turn changes how an earl
 import functools
 import os
 import re
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -52,6 +53,28 @@ class ChatFormat:
         if len(spans) != len(trained) or not text.startswith(pieces[0]) or any(end < 0 for _, end in spans):
             raise UserError("the assistant's turns cannot be found in the text that the chat template gives")
         return text, spans
+
+    def hidden_answers(self, messages: list[Message], tools: Any, trained: list[int]) -> list[int]:
+        """Returns those of these answers that the template writes otherwise here than as a chat's last turn."""
+        if not (trained and trained[0] < len(messages) - 1 and self._changes_earlier_answers):
+            return []
+        return self._differing(messages, tools, trained)
+
+    def _differing(self, messages: list[Message], tools: Any, trained: list[int]) -> list[int]:
+        (text, spans), found = self.spans(messages, tools, trained), []
+        for number, (start, end) in zip(trained, spans, strict=True):
+            own_text, [(own_start, own_end)] = self.spans(messages[: number + 1], tools, [number])
+            if text[start:end].strip() != own_text[own_start:own_end].strip():
+                found.append(number)
+        return found
+
+    @functools.cached_property
+    def _changes_earlier_answers(self) -> bool:
+        """Spares the other templates a rendering of each start of each chat."""
+        answers = [{"content": "<think>a</think>b"}, {"content": "b", "reasoning_content": "a", "thinking": "a"}]
+        with suppress(UserError):
+            return any(self._differing([QUESTION, ANSWER | answer] * 2, None, [1, 3]) for answer in answers)
+        return True
 
     def ends(self) -> list[int]:
         """The token that ends a turn, if there is one."""

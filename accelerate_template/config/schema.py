@@ -1,12 +1,18 @@
 """Every key that the loop reads, with its type, default and meaning."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 BUDGETS = ("steps", "epochs", "time", "rollouts")
+# The keys that a launch may change, as they leave the result alone.
+FREE_KEYS = (
+    *("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed."),
+    *("data.workers", "data.worker_start", "data.test_path", "train.micro_batch_size", "train.compile"),
+)
 
 
 def _seconds(value: Any) -> Any:
@@ -40,6 +46,13 @@ class Run(Section):
     allow_changes: bool = Field(False, description="Continue a run although its config or its data changed.")
     branch_from: str | None = Field(None, description="A checkpoint folder. A new run goes on from its whole state.")
     replay: int | None = Field(None, ge=1, description="Repeat this step of the run in run.dir, and look into it.")
+
+    @field_validator("dir")
+    @classmethod
+    def _is_no_url(cls, folder: str | None) -> str | None:
+        if folder and re.match(r"[\w+.:-]+://", folder):
+            raise ValueError("should be a folder, as a run cannot be kept in a bucket")
+        return folder
 
 
 class Data(Section):
@@ -91,7 +104,7 @@ class Schedule(Section):
 
 class Clip(Section):
     mode: Literal["auto", "norm", "none"] = Field("auto", description="AutoClip, a fixed norm, or no clipping.")
-    percentile: float = Field(10, ge=0, le=100, description="For auto, the percentile of past norms to clip to.")
+    percentile: float = Field(99, ge=0, le=100, description="For auto, the percentile of past norms to clip to.")
     history: int = Field(1_000_000, ge=10, description="For auto, how many past norms count.")
     max_norm: float = Field(1.0, gt=0, description="For norm, the threshold.")
 
@@ -130,6 +143,7 @@ class Log(Section):
     layers: bool = Field(False, description="Also log each module's gradient norm and weight norm.")
     profile: int = Field(0, ge=0, description="Write a profiler trace of so many steps into the run folder.")
     trackers: list[str] = Field([], description="More of Accelerate's trackers, such as [tensorboard].")
+    private_text: bool = Field(False, description="Also give trackers the text that may quote your data.")
 
 
 class Wandb(Section):
@@ -150,6 +164,23 @@ class Distributed(Section):
     find_unused_parameters: bool = Field(False, description="For FSDP, if processes use different parameters.")
 
 
+@dataclass
+class HoldOut:
+    """Which examples a run holds out. It is chosen when the data is first split, and kept in task.json."""
+
+    seed: int
+    fraction: float
+    by: Literal["inputs", "row", "end", "shuffle"] | None = None  # the last is how runs up to format 3 split
+    threshold: int | None = None  # of the examples' keys
+    follows_rows: bool = False  # it still holds when the data changes
+    obstacle: str = ""  # why nothing of data.path can be held out
+
+    @property
+    def is_legacy(self) -> bool:
+        """Tells whether the run reads its data as the releases up to 0.3 did."""
+        return self.by == "shuffle"
+
+
 class Config(Section):
     seed: int = Field(0, ge=0, description="Everything random follows from it.")
     run: Run = Run()
@@ -168,6 +199,17 @@ class Config(Section):
     log: Log = Log()
     wandb: Wandb = Wandb()
     distributed: Distributed = Distributed()
+    _hold_out: HoldOut | None = None
+
+    @property
+    def hold_out(self) -> HoldOut:
+        """That of the run or the task whose config this is, or else a new one."""
+        return self._hold_out or HoldOut(self.seed, self.data.val_fraction)
+
+    def with_hold_out(self, hold_out: HoldOut) -> Self:
+        config = self.model_copy()
+        config._hold_out = hold_out
+        return config
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from ..errors import UserError
+from . import trust
 from .schema import Section
 
 TARGETED = ("task", "model", "optim")
@@ -39,12 +40,17 @@ def build(key: str, config: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def resolve(key: str, target: object) -> Callable[..., Any]:
     """Returns the class or function of a dotted name. `key` is the setting that has it."""
+    is_foreign = isinstance(target, str) and not trust.is_vouched_for(target)
+    if is_foreign and not trust.may_import(str(target)):
+        raise trust.refusal(key, str(target))
     try:
         found = import_name(target) if isinstance(target, str) else target
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise UserError(f"{key}: cannot import {target}: {error}") from error
     if not callable(found):
         raise UserError(f"{key}: {target} is not a class or a function")
+    if is_foreign and not trust.may_call(found):
+        raise trust.refusal(key, str(target))
     return found
 
 

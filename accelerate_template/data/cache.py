@@ -57,11 +57,26 @@ def cached_until_touched(files: Sequence[Path], kind: str, read: Callable[[], st
     """Keeps a checksum in the cache, under the files' names, sizes and times."""
     stats = [(os.path.abspath(file), file.stat()) for file in files]
     stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    kept = cache_root() / f"{digest([stamps, kind])}.sum"
+    kept = cache_entry([stamps, kind]).with_suffix(".sum")
     if os.path.exists(kept):
         return kept.read_text()
     found = read()
-    with suppress(OSError):  # then the next launch reads them again
-        kept.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError), writing_privately():  # or the next launch reads them again
         write_text(kept, found)
     return found
+
+
+def cache_entry(key: object) -> Path:
+    """Returns a place in the cache. It is one user's, as nobody else can read it."""
+    return cache_root() / digest([os.getuid(), key])
+
+
+@contextmanager
+def writing_privately() -> Iterator[None]:
+    """What is made in the cache in this block is for its owner alone, since the data may be."""
+    cache_root().mkdir(parents=True, exist_ok=True)
+    umask = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(umask)

@@ -246,18 +246,24 @@ def shared_checksum(examples: Batched | list[Any]) -> int:
     return checksum(examples[np.arange(len(examples))] if isinstance(examples, Batched) else examples)
 
 
-def checksum(value: Any, so_far: int = 0) -> int:
-    """Returns a checksum of the tensors, arrays, pictures, numbers and text in a value. Other objects do not count."""
+def leaves_of(value: Any) -> Iterator[Any]:
+    """Gives what is in nested dicts, lists, tuples and dataclasses."""
     if dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            so_far = checksum(item, so_far)
-        return so_far
-    if isinstance(value, torch.Tensor):
-        value = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    if isinstance(value, str | int | float):
-        return zlib.crc32(repr(value).encode(), so_far)
-    if hasattr(value, "__array_interface__") and not (array := np.asarray(value)).dtype.hasobject:
-        return zlib.crc32(array.tobytes(), so_far)
+            yield from leaves_of(item)
+    else:
+        yield value
+
+
+def checksum(value: Any, so_far: int = 0) -> int:
+    """Returns a checksum of the tensors, arrays, pictures, numbers and text in a value. Other objects do not count."""
+    for leaf in leaves_of(value):
+        if isinstance(leaf, torch.Tensor):
+            leaf = leaf.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        if isinstance(leaf, str | int | float):
+            so_far = zlib.crc32(repr(leaf).encode(), so_far)
+        elif hasattr(leaf, "__array_interface__") and not (array := np.asarray(leaf)).dtype.hasobject:
+            so_far = zlib.crc32(array.tobytes(), so_far)
     return so_far

@@ -3,16 +3,18 @@
 import glob
 import hashlib
 import importlib
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 from ..console import note
 from ..errors import UserError
-from ..files import sha256_of
+from ..files import sha256_of, shared_mode
+from ..project import is_run
 from .cache import cached_lookup, cached_until_touched
 
 NOT_DATA = re.compile(r"(?i)(readme|license)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
@@ -28,6 +30,7 @@ SUFFIXES = {
 FORMATS = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[^@#]+))?(@(?P<split>[^#]+))?(#(?P<revision>.+))?")
+MOST_PIECES = 1_000_000
 HAS_READERS = (Path(__file__).parents[1] / "readers").is_dir()  # a blank project has none
 
 
@@ -45,11 +48,34 @@ def is_hub_name(path: str) -> bool:
     )
 
 
+class Selection(str):
+    """A path that stands for only some of its files."""
+
+    files: tuple[Path, ...]
+
+    @classmethod
+    def of(cls, path: str, files: Iterable[Path]) -> "Selection":
+        selection = cls(path)
+        selection.files = tuple(files)
+        return selection
+
+    def __str__(self) -> str:
+        return self
+
+    def __hash__(self) -> int:
+        return hash((self[:], self.files))
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.files == getattr(other, "files", None)
+
+
 @cached_lookup
 def find_files(path: str | None) -> list[Path]:
     """Returns the files of a file, a folder or a glob, in a fixed order. A name on the Hub has none."""
     if not path:
         raise UserError("data.path is not set")
+    if isinstance(path, Selection):
+        return list(path.files)
     local = Path(path).expanduser()
     if local.is_file():
         return [local]
@@ -82,8 +108,33 @@ def _names_under(folder: str, above: list[Path]) -> Iterator[str]:
             yield from _names_under(name, [*above, real]) if os.path.isdir(name) else [name]
 
 
-def is_run(folder: Path) -> bool:
-    return os.path.exists(folder / "task.json") and os.path.exists(folder / "config.yaml")
+def files_if_any(path: str | None) -> list[Path]:
+    """A task's own path need not name any."""
+    with suppress(UserError):
+        return find_files(path)
+    return []
+
+
+def mode_of_data(*paths: str | None) -> int:
+    return shared_mode(file for path in paths for file in files_if_any(path))
+
+
+def shares_rows(path: str | None, other: str | None) -> bool:
+    """Tells whether one path may be the other with some changes: by its name, its lines, or its whole files."""
+    if path == other:
+        return True
+    theirs = set(itertools.islice(_pieces(path), MOST_PIECES))
+    ours = list(itertools.islice(_pieces(other), MOST_PIECES))
+    return len(theirs.intersection(ours)) > min(len(theirs), len(ours)) / 20
+
+
+def _pieces(path: str | None) -> Iterator[int]:
+    for file in files_if_any(path):
+        with file.open("rb") as content:
+            if file == unpacked_name(file) and format_of(file) in ("csv", "json", "text"):
+                yield from (hash(line.strip()) for line in itertools.islice(content, 1, None) if line.strip())
+            else:
+                yield hash(content.read(1 << 20))
 
 
 def data_checksum(path: str | None, is_streamed: bool = False) -> str:

@@ -25,6 +25,7 @@ import torch.distributed as dist
 
 from ..errors import RunError, UserError, cause_of, user_frames
 from ..ranks import is_distributed, is_main_process, world_info_from_env
+from ..redaction import hide
 from .rendezvous import FAREWELL, Job, Unreachable, attempt, lost_contact, rendezvous
 
 LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|Timed out waiting")
@@ -114,7 +115,9 @@ def on_failure(clean_up: Callable[[Failure], object]) -> Iterator[None]:
 
 def diagnose(error: BaseException) -> Failure:
     """Says what went wrong. Whatever the user's code raised comes with their frames."""
-    return _explain(error)._replace(advice="".join(f"\n{note}" for note in getattr(error, "__notes__", [])))
+    status, cause, frames, _ = _explain(error)
+    advice = "".join(f"\n{note}" for note in getattr(error, "__notes__", []))
+    return Failure(status, hide(cause), hide(frames), hide(advice))
 
 
 def _explain(error: BaseException) -> Failure:

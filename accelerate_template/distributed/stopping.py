@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from ..console import silence
+from ..redaction import hide_argument
 from .shutdown import this_process
 
 ALWAYS_HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -28,7 +29,7 @@ class StopRequest:
 
     def __init__(self, time_limit: float | None) -> None:
         self.started, self.time_limit = time.monotonic(), time_limit
-        self.command = _launch_command()
+        self.command = list(map(hide_argument, _launch_command()))
         self._was_asked = False
         self._parent = int(os.environ.get("SWEEP_PID") or os.getppid())
         self._terminals = [file for file in (sys.stdout, sys.stderr) if file.isatty()]

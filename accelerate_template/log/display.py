@@ -72,15 +72,15 @@ class ProgressDisplay:
             self.bar.close()
 
 
-def say_summary(folder: Path, summary: Mapping[str, Any], command_to_continue: str = "") -> None:
+def say_summary(folder: Path, summary: Mapping[str, Any], command_to_continue: str = "", doubt: str = "") -> None:
     best = summary["best"]
     times = "{train_seconds:.1f} s training, {eval_seconds:.1f} s evaluating, {wall_seconds:.1f} s in all"
     say("")
     say_table(
         {
-            summary["status"]: f"at step {summary['step']}, in {folder}",
+            summary["status"]: f"at step {summary['step']}, in {folder}" + (f" ({doubt})" if doubt else ""),
             "time": times.format(**summary),
-            "last": format_metrics(summary["metrics"]),
+            "last": format_metrics(summary["metrics"]) + (f"  ({doubt})" if doubt else ""),
             "best": f"{best['metric']} {format_number(best['value'])} at step {best['step']}" if best["step"] else "",
             "continue": command_to_continue if summary["status"] == "stopped" else "",
         }

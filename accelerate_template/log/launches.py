@@ -1,12 +1,9 @@
-"""The record of each launch: its line in launches.jsonl, and a copy of the project's code."""
+"""The record of each launch: its line in launches.jsonl, with its command, code, packages and hardware."""
 
-import filecmp
+import itertools
 import json
 import os
 import platform
-import re
-import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,43 +11,25 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..console import note, warn
+from ..console import note
 from ..distributed.devices import precision_name
-from ..errors import LIBRARY_FOLDERS
 from ..files import digest, write_text
-from ..project import __version__, package_files, project_root
+from ..project import __version__
+from .code import Code, changed_since, git, name_files
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
 
-KEPT_FILES = ["*.py", "configs/**/*.yaml", "pyproject.toml", "constraints.txt"]  # beside the project's package
-SECRET_NAME = r"(?:api[_-]?key|access[_-]?key|secret|password|passwd|credential)"
-TOKEN_NAME = r"(?<![a-z])token(?![a-z_])"  # most tokens here are a tokenizer's, so the value must look secret too
-SECRETS = [  # what the group matches stays
-    rf"({SECRET_NAME}\w*[\"']?\s*[=:]\s*[\"'])[^\"'\n]+",
-    rf"({TOKEN_NAME}[\"']?\s*[=:]\s*[\"'])(?:[\w+/=.-]{{16,}}|(?=[\w+/=.-]*\d)[\w+/=.-]{{8,}})(?=[\"'])",
-    r"(://[^/\s:@]*:)[^/\s@]+(?=@)",
-    r"()\b(?-i:hf_|ghp_|github_pat_|wandb_v1_|sk-|AKIA)(?=[\w-]*\d|(?-i:[\w-]*[A-Z]))[\w-]{16,}",
-]
-UNQUOTED_SECRET = rf"((?:{SECRET_NAME}\w*|{TOKEN_NAME})(?:=|: ))[\w+/=.-]+(?=\s|$)"  # in Python, that would be a name
-
-
 class LaunchRecord:
-    """A launch's line in launches.jsonl, with its command, packages and hardware, and its copy of the code."""
-
     def __init__(self, run: Path, command: list[str], layout: dict[str, Any]) -> None:
         self.run, self.earlier = run, read_launches(run)
-        self.number = len(self.earlier) + 1
         self.previous = self.earlier[-1] if self.earlier else {}
-        self.sources: dict[str, bytes] = {}  # as they were when the launch first saw them
-        self.redacted: set[str] = set()
-        commit = _git("rev-parse", "--verify", "HEAD").strip()
+        self.code = Code(self.previous.get("checksums") or self.previous.get("code_files", []))
         self.line = {
             "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-            "command": [redact(word, is_python=False) for word in command],
-            "commit": commit or None,
-            "uncommitted": self._write_patch() if commit else None,
+            "command": command,
+            "commit": (git("rev-parse", "--verify", "--quiet", "HEAD") or "").strip() or None,
             **layout,
             "host": platform.node(),
             "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -60,67 +39,47 @@ class LaunchRecord:
             "library": __version__,
         }
         self.update_code()
-        if changed := self._changed_files(self.previous.get("code_folder"), self.previous.get("code_files", [])):
-            note(f"the code has changed since the run's last launch, in {', '.join(changed)}")
+        if changed := changed_since(run, self.previous):
+            note(f"the code has changed since the run's last launch, in {name_files(changed)}")
 
     def update_code(self) -> None:
-        """Records the modules that have been imported by now. The loop calls it again after the first step."""
-        root, imported = project_root(), _imported_files()
-        # A resumed launch may import less, as it need not prepare the data.
-        imported |= {name: root / name for name in self.previous.get("code_files", []) if (root / name).is_file()}
-        others = [file for pattern in KEPT_FILES for file in root.glob(pattern)] + package_files()
-        for name, file in ({str(file.relative_to(root)): file for file in others} | imported).items():
-            if name not in self.sources and file.is_file():
-                self.sources[name] = file.read_bytes()
-        self.line["code"] = digest({name: self.sources[name].hex() for name in imported})[:12]
-        self.line["code_files"] = sorted(imported)
-        self.line["code_folder"] = self._keep_sources()
-        self.line["redacted"] = sorted(self.redacted)
+        """Writes code/N, unless the last launch's folder holds the same files. The loop calls it after a first step."""
+        self.code.look()
+        folder = self.line.get("code_folder") or self.previous.get("code_folder")
+        if not (folder and self.code.is_copied_in(self.run / folder)):
+            self.code.copy_to(self.run / (folder := f"code/{len(self.earlier) + 1}"))
+        checksums = self.code.checksums_in_use()
+        self.line |= {"code": digest(checksums)[:12], "code_folder": folder, "left_out": self.code.left_out}
+        self.line["checksums"] = checksums
         write_text(self.run / "launches.jsonl", "".join(json.dumps(line) + "\n" for line in [*self.earlier, self.line]))
 
-    def _keep_sources(self) -> str:
-        """Writes code/N, unless the last launch's folder holds the same files."""
-        folder = self.line.get("code_folder") or self.previous.get("code_folder")
-        if folder and not self._changed_files(folder, list(self.sources)):
-            return str(folder)
-        folder = f"code/{self.number}"
-        shutil.rmtree(self.run / folder, ignore_errors=True)
-        for name in self.sources:
-            (self.run / folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.run / folder / name).write_bytes(self._to_keep(name))
-        return folder
 
-    def _changed_files(self, folder: str | None, names: list[str]) -> list[str]:
-        def is_same(name: str) -> bool:
-            kept = self.run / str(folder) / name
-            return name in self.sources and kept.is_file() and kept.read_bytes() == self._to_keep(name)
+def changed_files(run: Path) -> list[str]:
+    """Returns the files that any of the run's launches used, and that are not the same in the project now."""
+    return list(dict.fromkeys(name for launch in read_launches(run) for name in changed_since(run, launch)))
 
-        return [name for name in names if not is_same(name)] if folder else []
 
-    def _to_keep(self, name: str) -> bytes:
-        text = self.sources[name].decode("latin-1")  # which keeps every byte
-        return self._redact(name, text, is_python=name.endswith(".py")).encode("latin-1")
+def earlier_code(run: Path) -> str:
+    """Returns the words for a result that today's code did not make, or nothing."""
+    changed = changed_files(run)
+    return f"of earlier code: {name_files(changed)} changed since" if changed else ""
 
-    def _redact(self, name: str, text: str, is_python: bool) -> str:
-        if (kept := redact(text, is_python)) != text and name not in self.redacted:
-            self.redacted.add(name)
-            warn(f"the run's copy of {name} is not exact, as it leaves out what looks like a secret")
-        return kept
 
-    def _write_patch(self) -> str | None:
-        """Holds the changes to tracked files, and new code and configs, which is where a new task usually is."""
-        patterns = ["*.py", "configs/*.yaml", ":!*/code/[0-9]*"]
-        new = _git("ls-files", "-z", "--others", "--exclude-standard", "--", *patterns).split("\0")[:-1]
-        diff = _git("diff", "HEAD", "--", ".", ":!*.env*", ":!*.pem", ":!*netrc")
-        diff += "".join(_git("diff", "--no-index", "--", os.devnull, name) for name in new[:50])
-        if not diff:
-            return None
-        name = f"launch-{self.number}.patch"
-        by_file = re.split(r"(?m)^(?=diff --git )", diff)
-        kept = [redact(part, is_python=part.partition("\n")[0].endswith(".py")) for part in by_file]
-        self.redacted |= {name} if kept != by_file else set()
-        write_text(self.run / name, "".join(kept))
-        return name
+def code_of(run: Path) -> str:
+    """Returns the checksum of the code that trained a run, or those of each code if it changed on the way."""
+    launches = [launch for launch in read_launches(run) if "code" in launch]
+    codes = [
+        launch["code"]
+        for launch, following in itertools.pairwise(launches)
+        if following["step"] > launch["step"] and _is_other_code(launch, following)
+    ]
+    return "+".join(codes + [launch["code"] for launch in launches[-1:]])
+
+
+def _is_other_code(launch: dict[str, Any], following: dict[str, Any]) -> bool:
+    if "checksums" not in launch:
+        return launch["code"] != following["code"]
+    return not launch["checksums"].items() <= following["checksums"].items()  # the later one may import more
 
 
 def read_launches(run: Path) -> list[dict[str, Any]]:
@@ -130,46 +89,10 @@ def read_launches(run: Path) -> list[dict[str, Any]]:
         return []
 
 
-def changed_files(run: Path) -> list[str]:
-    """Returns the files of the run's last launch that are not the same in the project now."""
-    launch = (read_launches(run) or [{}])[-1]
-    names = [name for name in launch.get("code_files", []) if name not in launch["redacted"]]
-    pairs = {name: (run / launch["code_folder"] / name, project_root() / name) for name in names}
-    return [name for name, pair in pairs.items() if all(map(Path.is_file, pair)) and not filecmp.cmp(*pair, False)]
-
-
-def redact(text: str, is_python: bool) -> str:
-    for name, value in os.environ.items():
-        if len(value) >= 8 and value in text and re.search(f"{SECRET_NAME}|{TOKEN_NAME}", name, re.IGNORECASE):
-            text = text.replace(value, "<redacted>")
-    for pattern in SECRETS if is_python else [*SECRETS, UNQUOTED_SECRET]:
-        text = re.sub(pattern, r"\1<redacted>", text, flags=re.IGNORECASE)
-    return text
-
-
-def _imported_files() -> dict[str, Path]:
-    """Returns the script and the project's imported modules, by their names within the project."""
-    root = f"{project_root()}{os.sep}"
-    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
-    names = [file for file in files if isinstance(file, str) and file.startswith(root)] + [os.path.abspath(sys.argv[0])]
-    return {
-        name.removeprefix(root) if name.startswith(root) else os.path.basename(name): Path(name)
-        for name in names
-        if name.endswith(".py") and not name.startswith(LIBRARY_FOLDERS) and os.path.isfile(name)
-    }
-
-
 def _installed_packages() -> dict[str, str]:
     """Goes by the folders' names, as importlib.metadata takes a second to read them all."""
     names = [info.stem for folder in reversed(sys.path) for info in sorted(Path(folder).glob("*-*.dist-info"))]
     return dict(name.rsplit("-", 1) for name in names)
-
-
-def _git(*arguments: str) -> str:
-    try:
-        return subprocess.run(["git", *arguments], capture_output=True, timeout=20).stdout.decode(errors="replace")
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
 
 
 def describe_layout(accelerator: "Accelerator", sharded: bool, shares: list[range], step: int) -> dict[str, Any]:

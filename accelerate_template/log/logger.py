@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 from ..console import say
 from ..files import atomic_write, strict_json
 from ..ranks import is_main_process
+from ..task import Task
 from .display import ProgressDisplay, is_of_ema
 from .trackers import AccelerateTracker, Row, Tracker, WandbTracker
 
@@ -20,23 +21,17 @@ if TYPE_CHECKING:
 class Logger:
     """Writes a run's lines from rank 0, and passes them on to the console and the trackers."""
 
-    def __init__(
-        self,
-        run: Path,
-        step: int,
-        done: float,
-        config: object,
-        tracker_names: Sequence[str] = (),
-        check_folder: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Drops the lines after `step`. `config` is for wandb, which records all of it."""
-        self.run, self.check_folder, self.display = run, check_folder, ProgressDisplay(done)
+    def __init__(self, run: Path, task: Task, check_folder: Callable[[], None]) -> None:
+        """Drops the lines after the task's step."""
+        config, step = task.config, task.run_info.step
+        self.run, self.check_folder, self.display = run, check_folder, ProgressDisplay(task.run_info.done)
+        self.sends_text = config.log.private_text or not task.has_private_text
         self.trackers: list[Tracker] = []
         self.file = None
         if is_main_process():
-            earlier = _rewind(run, step)
+            earlier = list(map(self._for_trackers, _rewind(run, step)))
             self.file = (run / "metrics.jsonl").open("a", buffering=1)
-            self.trackers += [AccelerateTracker(name, run, earlier) for name in tracker_names]
+            self.trackers += [AccelerateTracker(name, run, earlier) for name in config.log.trackers]
             self.trackers.append(WandbTracker(config, run, "train", earlier))
 
     def write(self, row: Row, done: float) -> None:
@@ -49,11 +44,14 @@ class Logger:
         files = {key: _save_media(self.run, key, row["step"], content) for key, content in media.items()}
         self.file.write(strict_json(numbers) + "\n")
         for tracker in self.trackers:
-            tracker.log(numbers | files)
+            tracker.log(self._for_trackers(numbers | files))
         self.display.show(numbers, done)
         for key, text in media.items():
             if isinstance(text, str) and not is_of_ema(key):
                 say(f"{key}:\n{text}\n")
+
+    def _for_trackers(self, row: Row) -> Row:
+        return {key: value for key, value in row.items() if self.sends_text or getattr(value, "suffix", "") != ".txt"}
 
     def close(self, status: str) -> None:
         self.display.close()

@@ -6,21 +6,25 @@ import os
 import queue
 import secrets
 import ssl
+import sys
 import textwrap
 import threading
 import urllib.error
 import urllib.request
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..config import trust
 from ..console import say_table, warn
 from ..errors import UserError, cause_of
 from ..files import write_text
 from ..ranks import is_main_process
-from ..store.records import as_dict
+from ..redaction import hide_argument
+from ..store.records import without_secrets
 
 STOPPED_TIMEOUT = 3  # seconds that a run which is not finished waits for a tracker, as it may soon be killed
 FINISH_TIMEOUT = 60  # seconds for wandb's own exit hook, which would otherwise outlast a job's time to requeue
@@ -170,7 +174,7 @@ def init_wandb(config: Any, run_dir: str | Path, job_type: str = "train") -> Any
 
     Returns None on all but the main process, and when wandb is disabled.
     """
-    config, folder = as_dict(config), Path(run_dir).expanduser().resolve()
+    config, folder = without_secrets(config), Path(run_dir).expanduser().resolve()
     options = {key: value for key, value in config.get("wandb", {}).items() if value is not None}
     if not is_main_process() or (mode := _wandb_mode(options.pop("mode", "auto"))) == "disabled":
         return None
@@ -178,21 +182,38 @@ def init_wandb(config: Any, run_dir: str | Path, job_type: str = "train") -> Any
 
     place = folder / "wandb" / "place.json"  # wandb would name the project after this clone's folder
     earlier = json.loads(place.read_bytes())["place"] if place.exists() else {}
-    run = wandb.init(
-        **{"name": folder.name if job_type == "train" else f"{folder.name}-{job_type}", **earlier, **options},
-        id=_run_id(folder, job_type),
-        group=_run_id(folder, "train"),
-        job_type=job_type,
-        config=config,
-        dir=folder,
-        mode=mode,
-        resume="allow" if mode == "online" else None,
-        allow_val_change=True,
-        settings=wandb.Settings(console="off", init_timeout=30, finish_timeout=FINISH_TIMEOUT),
-    )
+    trust.note_origin(earlier, is_of_a_run=True)
+    if job_type != "train" and not all(map(trust.is_vouched_for, trust.texts_in(earlier))):
+        earlier = {}
+    earlier = {key: earlier[key] for key in ("entity", "project") if key in earlier}
+    with _arguments_without_secrets():  # which wandb records
+        run = wandb.init(
+            **{"name": folder.name if job_type == "train" else f"{folder.name}-{job_type}", **earlier, **options},
+            id=_run_id(folder, job_type),
+            group=_run_id(folder, "train"),
+            job_type=job_type,
+            config=config,
+            dir=folder,
+            mode=mode,
+            resume="allow" if mode == "online" else None,
+            allow_val_change=True,
+            save_code=False,
+            settings=wandb.Settings(console="off", init_timeout=30, finish_timeout=FINISH_TIMEOUT),
+        )
     if mode == "online":
         write_text(place, json.dumps({"format": 1, "place": {"entity": run.entity, "project": run.project}}))
+        trust.note_origin([run.entity, run.project], is_of_a_run=False)
+        trust.remember_launch(trust.texts_in([run.entity, run.project]))
     return run
+
+
+@contextmanager
+def _arguments_without_secrets() -> Iterator[None]:
+    arguments, sys.argv = sys.argv, list(map(hide_argument, sys.argv))
+    try:
+        yield
+    finally:
+        sys.argv = arguments
 
 
 def _wandb_mode(asked: str) -> Any:

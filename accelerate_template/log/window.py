@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..console import warn
 from ..distributed.fsdp import is_sharded, local_part, replica_count
 from ..distributed.group import all_reduce_numbers, to_host
 from ..errors import UserError
@@ -20,7 +19,6 @@ from .display import is_score
 from .trackers import Row
 
 GIB = 2**30
-STALL_STEPS, STALL_SHARE = 200, 0.9  # AutoClip has stalled if in so many steps it cuts away this share of the norms
 
 
 def phase_key(name: str, phase: str | None) -> str:
@@ -39,7 +37,6 @@ class MetricWindow:
         self.updates: Row = {}  # numbers that are logged as the latest step had them
         self._items = 0.0
         self._totals = (0.0, 0.0, 0.0, 0.0)  # at the last line: seconds, examples, items, and the wait for data
-        self._stalls: dict[str, StallCheck] = defaultdict(StallCheck)
 
     def start(self, seconds: float, examples: int) -> None:
         self._totals = (seconds, examples, 0.0, 0.0)
@@ -65,12 +62,10 @@ class MetricWindow:
         for group, rate in optimizer.other_rates():
             self.updates[f"{key}/{group}"] = rate
 
-    def add_clip(self, phase: str | None, grad_norm: float, threshold: float, is_autoclip: bool) -> None:
+    def add_clip(self, phase: str | None, grad_norm: float, threshold: float) -> None:
         self.updates[phase_key("clip_threshold", phase)] = threshold
         if math.isfinite(grad_norm) and (norms := self.norms.get(phase or "")):
             norms["cut"] += max(0.0, grad_norm - threshold)
-            if is_autoclip:
-                self._stalls[phase or ""].add(grad_norm, threshold)
 
     def add_layers(self, task: nn.Module, parameters: Sequence[Tensor]) -> None:
         """Collective under FSDP."""
@@ -147,22 +142,3 @@ def layer_norms(task: nn.Module, parameters: Sequence[Tensor]) -> dict[str, dict
         so_far = by_layer.get(owner, (0.0, 0.0))
         by_layer[owner] = so_far[0] + of_gradient, so_far[1] + of_weight
     return {layer: {"grad_norm": sums[0] ** 0.5, "weight_norm": sums[1] ** 0.5} for layer, sums in by_layer.items()}
-
-
-class StallCheck:
-    """Warns once if AutoClip cuts away nearly all of the gradients, as it does when few batches carry a loss."""
-
-    def __init__(self) -> None:
-        self.steps, self.norms, self.cut, self.has_warned = 0, 0.0, 0.0, False
-
-    def add(self, norm: float, threshold: float) -> None:
-        self.steps, self.norms, self.cut = self.steps + 1, self.norms + norm, self.cut + max(0.0, norm - threshold)
-        if self.steps == STALL_STEPS:
-            if self.cut > STALL_SHARE * self.norms and not self.has_warned:
-                self.has_warned = True
-                warn(
-                    f"AutoClip cut away {self.cut / self.norms:.0%} of the gradients in {STALL_STEPS} steps. If "
-                    "few batches carry a loss, its threshold sinks to the idle ones, and learning stalls. "
-                    "Raise clip.percentile, to 90 or more, or set clip.mode=norm or none"
-                )
-            self.steps, self.norms, self.cut = 0, 0.0, 0.0

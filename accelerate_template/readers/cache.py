@@ -10,9 +10,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..data.cache import cache_root, note_once
+from ..data.cache import cache_entry, cache_root, note_once, writing_privately
 from ..errors import UserError
-from ..files import digest
 
 _remarks: ContextVar[dict[str, None]] = ContextVar("remarks")
 
@@ -30,12 +29,11 @@ def cached(key: Any, fill: Callable[[Path], Any]) -> tuple[Path, Any]:
     """
     package = Path(__file__).parents[1]
     code = [Path(inspect.getfile(fill)), *sorted(package.glob("readers/*.py")), *sorted(package.glob("tables/*.py"))]
-    folder = cache_root() / digest([key, fill.__qualname__, [file.read_bytes() for file in code if file.exists()]])
+    folder = cache_entry([key, fill.__qualname__, [file.read_bytes() for file in code if file.exists()]])
     result = folder / ".result.json"
     try:
         if not result.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
+            with writing_privately(), FileLock(folder.with_suffix(".lock")):
                 if not result.exists():
                     _fill(folder, fill, result)
     except OSError as error:  # readers report their own

@@ -72,12 +72,14 @@ class Grid:
 
     def _split(self, lines: Iterable[str], separator: str) -> Any:
         csv.field_size_limit(MAX_LINE)
-        padding, last = re.compile(rf'(?<=") +(?={re.escape(separator)}|$)'), [""]
+        quoted, last = re.compile(rf'("(?:[^"]|"")*+")(?: +(?={re.escape(separator)}|$))?'), [""]
 
-        def tidy(line: str) -> str:
-            last[0] = line
-            return padding.sub("", line) if self.trims and '" ' in line else line  # which a strict reader refuses
+        def tidy(text: str) -> str:
+            """Drops the spaces after a quoted cell, which a strict reader refuses."""
+            last[0], opening = text, '"' * (reader.line_num >= line)  # if the cell began on an earlier line
+            return quoted.sub(r"\1", opening + text)[len(opening) :] if self.trims and '" ' in text else text
 
+        line = 1
         reader = csv.reader(map(tidy, lines), delimiter=separator, skipinitialspace=self.trims, strict=True)
         while line := reader.line_num + 1:
             try:

@@ -3,14 +3,15 @@
 import glob
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from pyarrow.parquet import read_schema
 
-from ..data.cache import cache_root, cached_lookup
-from ..data.paths import HUB_NAME, files_checksum
+from ..data.cache import cache_entry, cached_lookup, writing_privately
+from ..data.paths import HUB_NAME, Selection, files_checksum
 from ..files import digest
 from ..ranks import is_main_process
 from .formats import find_data, reading
@@ -30,7 +31,7 @@ def open_dataset(path: str, streaming: bool) -> Any:
             return _from_parquet(files, streaming)
         if hub := kind == "hub" and HUB_NAME.fullmatch(path):
             return _from_hub(hub["name"], hub["subset"], hub["split"] or "train", hub["revision"], streaming)
-        rows = datasets.load_from_disk(Path(path).expanduser())
+        rows = datasets.load_from_disk(files[0].parent if isinstance(path, Selection) else Path(path).expanduser())
         rows = rows["train"] if isinstance(rows, datasets.DatasetDict) else rows
         return rows.to_iterable_dataset(num_shards=min(len(rows), 64)) if streaming else rows
 
@@ -53,8 +54,9 @@ def _from_parquet(files: list[Path], streaming: bool) -> Any:
     if not streaming and len(schemas := dict.fromkeys(map(_columns_of, files))) > 1:
         features = datasets.Features.from_arrow_schema(pa.unify_schemas(list(schemas), promote_options="permissive"))
     names = [glob.escape(str(file.resolve())) for file in files]
-    folder = cache_root() / "parquet" / files_checksum(tuple(files), streaming)  # the library would go by their times
-    return datasets.Dataset.from_parquet(names, features=features, cache_dir=str(folder), streaming=streaming)
+    folder = cache_entry(["parquet", files_checksum(tuple(files), streaming)])  # the library would go by their times
+    with writing_privately():
+        return datasets.Dataset.from_parquet(names, features=features, cache_dir=str(folder), streaming=streaming)
 
 
 def _columns_of(file: Path) -> Any:
@@ -68,9 +70,25 @@ def _from_hub(name: str, subset: str | None, split: str, revision: str | None, s
         return datasets.load_dataset(name, subset, split=split, revision=revision, streaming=True)
     # `load_dataset` would fetch every split. With some left out, the result needs a folder of its own.
     wanted = sorted(re.findall(r"(?:^|\+)(\w+)", split))
-    folder = cache_root() / "hub" / digest([wanted, revision])
-    builder = datasets.load_dataset_builder(name, subset, revision=revision, cache_dir=str(folder))
-    if (files := builder.config.data_files) and files.keys() >= set(wanted):
-        builder.config.data_files, builder.info.splits = type(files)({name: files[name] for name in wanted}), None
-    builder.download_and_prepare()
+    with writing_privately():
+        builder = _builder(name, subset, revision, wanted)
+        if (files := builder.config.data_files) and files.keys() >= set(wanted):
+            builder.config.data_files, builder.info.splits = type(files)({name: files[name] for name in wanted}), None
+        builder.download_and_prepare()
     return builder.as_dataset(split)
+
+
+def _builder(name: str, subset: str | None, revision: str | None, splits: list[str]) -> Any:
+    import datasets
+
+    folder = cache_entry(["hub", splits, revision])
+    return datasets.load_dataset_builder(name, subset, revision=revision, cache_dir=str(folder))
+
+
+def split_names(path: str) -> list[str]:
+    """Returns those of a Hub dataset, or none if it cannot be opened, which reading it will then report."""
+    hub: Any = HUB_NAME.fullmatch(path)
+    with suppress(Exception), writing_privately():
+        builder = _builder(hub["name"], hub["subset"], hub["revision"], ["train"])
+        return list(map(str, builder.config.data_files or builder.info.splits or ()))
+    return []

@@ -16,7 +16,7 @@ import pyarrow as pa
 from ..errors import UserError
 from .cache import remark
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 ENCODING_SAMPLE = 1 << 25  # bytes
 MAX_LINE = 1 << 26  # characters
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": pa.input_stream}
@@ -33,7 +33,8 @@ def read_lines(file: Path) -> Iterator[str]:
         raise UserError(f"{file} is an archive or a table: unpack it, or end its name in .gz, .xlsx or .parquet")
     # In capitals, a header such as BMI would pass for the signature of a picture.
     found = chardet.detect(sample.lower(), max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS, compat_names=False)
-    if not (encoding := found["encoding"] or "utf-8").startswith("utf-8"):
+    encoding = "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+    if not encoding.startswith("utf-8"):
         remark(f"{file} is not in UTF-8, and is read as {encoding.replace('cp', 'windows-').upper()}")
     del sample
     with io.TextIOWrapper(open_bytes(file), encoding, "surrogateescape") as text:

@@ -12,7 +12,6 @@ from .formats import find_data, other_files, reading
 from .grids import Grid, fold
 from .hub import fingerprint, open_dataset
 from .lines import read_lines
-from .split_names import remark_merged_splits
 from .totals import without_totals
 
 OF_THE_LIBRARY = ("hub", "parquet", "saved")
@@ -69,12 +68,11 @@ class Source:
         self.path, self.expected, self.streaming = str(path), expected, streaming
         self.trims, self.with_blanks, self.with_totals = trims, with_blanks, with_totals
         self.separator = ""  # of the file that is being read
-        if self.kind != "saved" and (skipped := other_files(path)):
+        skipped = [file for file in other_files(path) if not (self.kind == "images" and file.stem == "metadata")]
+        if self.kind != "saved" and skipped:
             remark(
                 f"{path}: {len(self.files):,} files are read, and {len(skipped):,} skipped, such as {skipped[0].name}"
             )
-        if self.kind != "images" and len(self.files) > 1:
-            remark_merged_splits(path, (part for file in self.files for part in (file.parent.name, file.stem)))
 
     @property
     def key(self) -> list[Any]:

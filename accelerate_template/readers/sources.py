@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from ..config.schema import Config
-from ..data.hold_out import split_mask, split_source
+from ..data.hold_out import digests_of, split_mask
+from ..data.parts import own_source, split_source
 from ..errors import UserError
 from ..files import strict_json
 from .cache import cached
+from .grids import fold
 from .hub import open_dataset
 from .records import OF_THE_LIBRARY, Source
 
@@ -26,9 +28,27 @@ SPELLINGS: dict[Any, Any] = {  # a leading zero, as in 007, makes a code
 
 def load_split(config: Config, split: str) -> Any:
     """The "train", "val" or "test" rows of the `data:` section."""
-    rows = load_rows(split_source(config, split))
-    mask = split_mask(config, split, len(rows))
+    rows = load_rows(path := split_source(config, split))
+    is_split = split != "test" and not own_source(config, "val") and not config.hold_out.is_legacy
+    mask = split_mask(config, split, _input_digests(rows, path, config.data.target) if is_split else len(rows))
     return rows if mask.all() else rows.select(np.flatnonzero(mask), keep_in_memory=True)
+
+
+def _input_digests(rows: Any, path: str | None, target: str) -> np.ndarray:
+    """All columns but the target are taken for inputs."""
+
+    def content(cell: Any) -> Any:
+        is_file = isinstance(cell, dict) and cell.keys() == {"bytes", "path"}  # a picture or a sound
+        return (cell["bytes"] or Path(cell["path"]).read_bytes()) if is_file else cell
+
+    def fill(folder: Path) -> None:
+        names = sorted((name for name in rows.column_names if fold(name) != fold(target)), key=fold)
+        cells = (
+            row.values() for block in rows.with_format("arrow").iter(1000) for row in block.select(names).to_pylist()
+        )
+        np.save(folder / "digests", digests_of(list(map(content, row)) for row in cells))
+
+    return np.load(cached([Source(path).key, target], fill)[0] / "digests.npy")
 
 
 def load_rows(path: str | None, streaming: bool = False) -> Any:

@@ -10,7 +10,8 @@ from torch.utils.data import ConcatDataset, Subset
 
 from ..config.schema import Config
 from ..data.datasets import Draw, Endless
-from ..data.hold_out import split_source
+from ..data.hold_out import digest_of, digests_of, held_out
+from ..data.parts import own_source, split_source
 from ..data.seeds import Seed, derive_seed
 from ..errors import UserError
 from .records import Record, Source
@@ -28,25 +29,60 @@ class Stream(Endless):
     """
 
     def __init__(
-        self, config: Config, to_examples: Callable[[Rows], Any] = list, records_with: Collection[str] = ()
+        self,
+        config: Config,
+        to_examples: Callable[[Rows], Any] = list,
+        records_with: Collection[str] = (),
+        inputs_of: Callable[[Record], Any] | None = None,
     ) -> None:
-        """Rows are dicts or, given the columns to expect in `records_with`, `Record`s."""
+        """Rows are dicts or, given the columns to expect in `records_with`, `Record`s.
+
+        `inputs_of` tells a record's inputs, by which it is held out. By default those are all cells but the target.
+        """
         self.config, self.data, self.to_examples, self.columns = config, config.data, to_examples, records_with
-        self.source = Source(self.data.path, records_with, streaming=True)
+        self.inputs_of = inputs_of or self._all_but_the_target
+        self.source = Source(split_source(config, "train"), records_with, streaming=True)
         everything = ((index, record) for index in range(self.source.shards) for record in self.source.shard(index))
         first = list(itertools.islice(everything, self.data.shuffle_buffer))
         if not first:
             raise UserError(f"{self.data.path} is empty")
-        self.head, shards = self._as_rows(record for _, record in first), [index for index, _ in first]
-        rows = shards.count(0) if shards.count(0) >= 10 else len(shards)  # a first file may be a mere title
-        self.held_out = 0 if self.data.val_path else max(1, round(rows * self.data.val_fraction))
-        self.skipped = Counter(shards[: self.held_out])
+        self.head, self.held_out = self._as_rows(record for _, record in first), np.zeros(len(first), bool)
+        self.skipped: Counter[int] = Counter()  # rows at the start of each shard
+        self.held_places: set[tuple[int, int]] = set()  # other rows, by their shard and number
+        self.held_inputs: set[int] = set()  # and rows anywhere, by their digest
+        if not own_source(config, "val"):
+            self._hold_out(first)
+
+    def _hold_out(self, first: list[tuple[int, Record]]) -> None:
+        """Only the first block is held out from. Of plain text, that is one unbroken stretch."""
+        hold_out, shards = self.config.hold_out, [shard for shard, _ in first]
+        if hold_out.obstacle:
+            raise UserError(hold_out.obstacle)
+        if hold_out.is_legacy or self.source.kind == "text":
+            rows = shards.count(0) if shards.count(0) >= 10 else len(shards)  # a first file may be a mere title
+            self.held_out[: max(1, round(rows * hold_out.fraction))] = True
+            self.skipped = Counter(itertools.compress(shards, self.held_out))
+            return
+        digests = digests_of([self.inputs_of(record) for _, record in first])
+        self.held_out = held_out(hold_out, digests, str(self.data.path), follows_rows=False)
+        if hold_out.by == "inputs":
+            self.held_inputs = set(digests[self.held_out].tolist())
+        else:
+            self.held_places = {(shard, record.number) for shard, record in itertools.compress(first, self.held_out)}
+
+    def _is_held_out(self, shard: int, record: Record) -> bool:
+        if self.held_inputs:
+            return digest_of(self.inputs_of(record)) in self.held_inputs
+        return (shard, record.number) in self.held_places
+
+    def _all_but_the_target(self, record: Record) -> list[Any]:
+        columns = sorted(filter(None, map(record.name_of, self.columns))) or sorted(record.cells)
+        return [record.cells[name] for name in columns if name != self.data.target]
 
     def validation_rows(self) -> Rows:
-        """data.val_path or, without it, the first rows of the stream, which training then skips."""
-        if not self.data.val_path:
-            return self.head[: self.held_out]
-        path = split_source(self.config, "val")
+        """The validation data or, without any, rows of the first block, which training then skips."""
+        if not (path := own_source(self.config, "val")):
+            return list(itertools.compress(self.head, self.held_out))
         return list(Source(path, self.columns) if self.columns else load_rows(path))
 
     def draws(self, size: int, position: Any) -> Iterator[Draw]:
@@ -82,7 +118,8 @@ class Stream(Endless):
         for place in range(first_shard, len(order)):
             skipped = row + self.skipped[order[place]]
             for number, record in enumerate(itertools.islice(self.source.shard(order[place]), skipped, None), row + 1):
-                yield record, (place, number)
+                if not self._is_held_out(order[place], record):
+                    yield record, (place, number)
             row = 0
 
     def _as_rows(self, records: Iterable[Record]) -> Rows:

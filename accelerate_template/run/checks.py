@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..console import note, warn
-from ..data.datasets import checksum
-from ..data.seeds import reseed
 from ..errors import UserError
 from ..model.modules import is_batch_norm, is_dropout, named_tensors
 from ..step.best import BestScore, known_direction
@@ -99,33 +97,6 @@ def warn_of_shared_examples(datasets: dict[str, Any]) -> None:
     for split, own in hashes.items():
         if (count := np.isin(own, trained).sum()) and not has_few_kinds:
             warn(f"{count:,} of the {len(own):,} {split} examples are also in the training data, which flatters scores")
-
-
-def sample_of(dataset: Any, split: str) -> dict[str, int | None]:
-    """Returns a dataset's length, and a checksum of eight of its examples if they come the same each time."""
-
-    def checksum_at(index: int) -> int:
-        reseed(0)
-        return checksum(dataset[index])
-
-    if not (length := len(dataset)):
-        return {"length": 0, "checksum": None}
-    if len({checksum_at(0) for _ in range(6)}) > 1:  # so often that a coin flip shows too
-        warn(
-            f"the {split} dataset has its own generator: an example differs when it is fetched again under one seed. "
-            "Workers would repeat its draws, and a resume replay them. Draw from torch, np.random or random themselves."
-        )
-        return {"length": length, "checksum": None}
-    return {"length": length, "checksum": checksum([checksum_at((length - 1) * place // 7) for place in range(8)])}
-
-
-def warn_of_other_examples(before: dict[str, Any], now: dict[str, Any]) -> None:
-    """Takes `sample_of` each split, from the last launch and from this one."""
-    for split, new in now.items():
-        if (old := before.get(split, new)) != new:
-            is_resized = old["length"] != new["length"]
-            what = f"{old['length']:,} examples, now {new['length']:,}" if is_resized else "other examples"
-            warn(f"the {split} dataset has changed since the last launch: it had {what}. This is not the same run")
 
 
 def warn_of_changed_buffers(before: dict[str, Tensor], now: dict[str, Tensor]) -> None:

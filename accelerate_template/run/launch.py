@@ -1,23 +1,29 @@
 """One launch of a run: claims its folder, builds its task, and chooses the kind of loop."""
 
 import functools
+import io
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING
 
 from ..config.loading import load_config
 from ..config.schema import Config
 from ..data.cache import caching_lookups
+from ..data.samples import other_examples, samples_of
 from ..data.seeds import fork_rng
+from ..distributed.rendezvous import run_on_main
 from ..distributed.stopping import StopRequest
 from ..errors import UserError
 from ..log.display import say_summary
+from ..log.launches import earlier_code
 from ..log.trackers import require_trackers
+from ..model.large_models import without_weights
 from ..step.optimizers import PhaseOptimizer
+from ..step.splits import open_splits
 from ..step.trained import WeightAverage
 from ..store.folder import RunFolder
 from ..store.records import Json, read_json
-from ..task import Task
+from ..task import Task, build_task
 from . import checks
 from .loop import Loop
 from .overfit import OverfitCheck, config_for_overfit
@@ -49,11 +55,11 @@ class Launch:
     """A run whose folder is claimed, and whose task is built when it is first asked for. Nothing is written yet."""
 
     def __init__(self, config: Config, accelerator: "Accelerator", on_exit: ExitStack) -> None:
-        self.config = config_for_replay(config_for_overfit(config))
         self.accelerator, self.on_exit = accelerator, on_exit
         self.stop = on_exit.enter_context(closing(StopRequest(config.run.time_limit)))
         self.folder = RunFolder(config)
         on_exit.callback(self.folder.release)
+        self.config = config_for_replay(config_for_overfit(config.with_hold_out(self.folder.hold_out)))
         self.run: Loop | None = None
 
     @property
@@ -64,8 +70,24 @@ class Launch:
     def summary(self) -> Json:
         """Prints the summary of a finished run, and returns it."""
         summary = read_json(self.folder.path / "summary.json")
-        say_summary(self.folder.path, summary)
-        return summary
+        doubt = run_on_main(lambda: "; ".join(filter(None, [earlier_code(self.folder.path), self._earlier_data()])))
+        say_summary(self.folder.path, summary, doubt=doubt)
+        return summary | ({"outdated": doubt} if doubt else {})
+
+    def _earlier_data(self) -> str:
+        """No checksum covers the files of a task that finds its own, so this opens them."""
+        record, splits = (
+            self.folder.saved,
+            [split for split in ("train", "val") if split in self.folder.saved["examples"]],
+        )
+        if self.folder.data["data.path"] or not splits:
+            return ""
+        with suppress(Exception), without_weights(), redirect_stdout(io.StringIO()):  # the data may be gone
+            task = build_task(self.config, record["assets"])
+            datasets = open_splits(task, splits, self.config.seed if record["seeds_data"] else None).datasets
+            if changes := other_examples(record["examples"], samples_of(datasets)):
+                return f"of earlier data: {changes[0]}"
+        return ""
 
     @functools.cached_property
     def setup(self) -> Setup:

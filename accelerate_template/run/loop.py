@@ -162,7 +162,7 @@ class Loop(ABC):
         """Logs the clipper's threshold, and any other number as train/NAME, with this step's line if it has one."""
         optimizer = self.gradients.optimizer
         if clip_threshold is not None:
-            self.window.add_clip(optimizer.phase, self.grad_norm, clip_threshold, self.config.clip.mode == "auto")
+            self.window.add_clip(optimizer.phase, self.grad_norm, clip_threshold)
         for name, value in values.items():
             key = f"train/{optimizer.phase}/{name}" if optimizer.phase else f"train/{name}"
             self.window.updates[key] = value.detach().item() if isinstance(value, Tensor) else value

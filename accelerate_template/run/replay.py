@@ -19,6 +19,7 @@ from ..data.datasets import Endless
 from ..data.loader import Batch, MicroBatch
 from ..errors import RunError, UserError
 from ..files import strict_json
+from ..log.code import name_files
 from ..log.display import format_number
 from ..log.launches import changed_files, describe_layout, read_launches
 from ..log.logger import parse_row, read_lines
@@ -100,7 +101,7 @@ class Replay(Loop):
             self._say_report(verdict)
             if is_error:
                 if changed := changed_files(self.setup.folder.path):
-                    raise RunError(f"{verdict} The code has changed since the run, in {', '.join(changed)}")
+                    raise RunError(f"{verdict} The code has changed since the run, in {name_files(changed)}")
                 raise RunError(f"{verdict} Has the data or a package changed? If not, `make test` tells the cause")
         return {"status": "replayed", **self.report}
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from ..config import trust
 from ..data.loader import Batch
 from ..distributed.devices import warn_of_idle_gpus
 from ..distributed.rendezvous import barrier, run_on_main
@@ -58,10 +59,13 @@ class Run(Loop):
         self.checkpointer = Checkpointer(folder.path, self.state.state_dict, keep, keep_every, folder.check)
         self.rescue = Rescue(self, self.checkpointer)
         self.launch_record = self._announce()
+        if is_main_process():
+            names = filter(trust.DOTTED.search, trust.texts_in([config.task, config.model, config.optim]))
+            trust.remember_launch([*names, *trust.texts_in([config.wandb.project, config.wandb.entity])])
         if folder.branch and is_main_process():
             copy_log(run_of(folder.branch), folder.path, step)
         self._write_summary("running")
-        self.logger = Logger(folder.path, step, self.progress.done, config, config.log.trackers, folder.check)
+        self.logger = Logger(folder.path, self.task, folder.check)
         on_exit.enter_context(on_failure(self._record_failure))
         self._complete_checkpoints()
 

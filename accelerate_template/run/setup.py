@@ -1,12 +1,15 @@
 """Builds a task with its data, and gives it a dry run. Nothing here writes, so a mistake leaves no half-made run."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
 
 from ..config.schema import Config, Eval
-from ..data.datasets import Endless, RolloutFeed, is_indexed
+from ..console import warn
+from ..data.datasets import Endless, RolloutFeed
+from ..data.samples import other_examples, samples_of
 from ..data.seeds import Seed, derive_seed, reseed, set_seed
 from ..distributed.devices import DTYPES
 from ..distributed.rendezvous import barrier, run_on_main
@@ -19,6 +22,7 @@ from ..step.evaluation import Evaluator
 from ..step.progress import Progress
 from ..step.splits import evaluation_loaders, open_splits, training_loader
 from ..step.trained import load_initial_weights, load_reference, require_same_frozen
+from ..store.changes import refusal_of_changes
 from ..store.checkpoint import run_of
 from ..store.folder import RunFolder
 from ..store.records import Json
@@ -108,13 +112,18 @@ class Setup:
         seeds_data = folder.source["seeds_data"] if folder.start else True
         seed = self.config.seed if seeds_data else None
         splits = self.placement.main_process_first(lambda: open_splits(self.task, names, seed))
-        samples = {name: checks.sample_of(data, name) for name, data in splits.datasets.items() if is_indexed(data)}
+        if self.config.hold_out.obstacle:  # which `split_mask` would have raised
+            warn("the weights were trained on rows of data.path, so the task's own hold-out may hold some of them")
+            self.config.hold_out.obstacle = ""
+        samples = samples_of(splits.datasets)
         self.facts |= {"seeds_data": seeds_data, "draws_data": splits.is_drawn, "examples": samples}
-        self.facts["data_sets_attributes"] = splits.sets_attributes
+        self.facts |= {"data_sets_attributes": splits.sets_attributes, "hold_out": asdict(self.config.hold_out)}
         if not folder.checkpoint:
             run_on_main(lambda: checks.warn_of_shared_examples(splits.datasets))
-        elif not folder.has_changed:
-            checks.warn_of_other_examples(folder.saved["examples"], samples)
+        elif not (folder.has_changed or folder.has_moved_data):  # an example may hold the name of its file
+            changes = run_on_main(lambda: other_examples(folder.saved["examples"], samples))
+            if changes and not self.config.run.allow_changes:
+                raise refusal_of_changes(folder.path, changes)
         return splits.datasets
 
     def _build_best_score(self) -> BestScore:
@@ -122,16 +131,20 @@ class Setup:
         metric = config.checkpoint.best_metric if config.eval.splits else None
         split = (metric or "").partition("/")[0].removesuffix("_ema")
         path_key = "data.val_path" if config.data.val_path else "data.path"
-        examples = self.facts["examples"].get(split)
+        examples = _identity(self.facts["examples"].get(split))
         data = digest([folder.data[path_key] if split == "val" else None, examples])
         sample = _eval_settings(self.task).max_examples if self.evaluator.has_sample else None
         best = BestScore(metric, config.checkpoint.best_mode, config.train.patience, sample, data)
         if folder.start:  # for a checkpoint that does not name its data, task.json tells
             files = data_checksums_of(folder.source, config.data, folder.data)[path_key]
             best.earlier_data = digest(
-                [files if split == "val" else None, folder.source["examples"].get(split, examples)]
+                [files if split == "val" else None, _identity(folder.source["examples"].get(split, examples))]
             )
         return best
+
+
+def _identity(sample: Json | None) -> Json | None:
+    return sample and {"length": sample["length"], "checksum": sample["checksum"]}
 
 
 def place_task(config: Config, assets: Json | None, accelerator: "Accelerator") -> Placement[Task]:

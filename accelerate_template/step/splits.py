@@ -142,4 +142,4 @@ def _require_examples(dataset: Any, split: str) -> None:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UserError(f'dataset("{split}") must have a length and an index, but is a {type(dataset).__name__}')
     if len(dataset) == 0:
-        raise UserError(f"the {split} data is empty")
+        raise UserError(f"the {split} data is empty" + (". Give more rows, or data.val_path" if split == "val" else ""))

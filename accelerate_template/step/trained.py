@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 
 from ..config.command_line import WEIGHT_KINDS
+from ..config.loading import require_secrets
 from ..console import note, warn
 from ..data.seeds import Seed, derive_seed, fork_rng, reseed
 from ..distributed.fsdp import is_fsdp, local_part
@@ -16,11 +17,11 @@ from ..distributed.rendezvous import run_on_main
 from ..errors import ExportError, UserError, user_frames
 from ..files import sha256_of
 from ..model import large_models
+from ..model.exports import pretrained_part
 from ..model.modules import frozen_checksum, frozen_tensors, get_param_count, named_tensors, plain_name, plain_state
 from ..model.tensor_files import read_like
 from ..model.weights import load_weights, read_weights, require_no_misfits, save_model, write_weights
 from ..ranks import is_main_process
-from ..store.changes import warn_of_a_new_split
 from ..store.checkpoint import (
     BEST,
     LATEST,
@@ -65,7 +66,7 @@ def save_final_weights(
 
 def export_task(run: Path, task: Task, last_done: float) -> None:
     """Calls `export` on rank 0, on a task that is loaded from the final weights and so is whole."""
-    if not (overrides(task, "export") and is_main_process()):
+    if not ((overrides(task, "export") or pretrained_part(task)) and is_main_process()):
         return
     is_large = is_fsdp(task) and 4 * get_param_count(task) > large_models.SMALL_MODEL
     with large_models.without_weights() if is_large else nullcontext():  # they are then mapped from the file
@@ -102,14 +103,10 @@ def load_reference(task: Task, run: Path, record: Json) -> None:
 
 
 def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] = ()) -> Task:
-    """Returns the trained task, on the CPU and in eval mode. `weights` is "final", "best", "ema" or "best-ema".
-
-    A run's config names the classes to build, so load only runs that you trust.
-    """
+    """Returns the trained task, on the CPU and in eval mode. `weights` is "final", "best", "ema" or "best-ema"."""
     source = Path(run).expanduser()
     config, record = read_run(run_of(source), list(overrides))
-    if overrides:
-        warn_of_a_new_split(read_run(run_of(source))[0], config)
+    require_secrets(config)
     with fork_rng():
         task = build_task(config, record["assets"])
         set_attributes_from_data(task, record)

@@ -1,15 +1,15 @@
 """Which differences between two configs, or between their data, make another run."""
 
-from ..config.loading import flat_values
-from ..config.schema import Config, Data
-from ..console import warn
-from ..data.paths import data_checksum
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-# The keys that a launch may change, as they leave the result alone.
-FREE_KEYS = (
-    *("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed."),
-    *("data.workers", "data.worker_start", "data.test_path", "train.micro_batch_size", "train.compile"),
-)
+from ..config.loading import flat_values
+from ..config.schema import FREE_KEYS, Config, Data, HoldOut
+from ..console import note, warn
+from ..data.parts import split_source
+from ..data.paths import data_checksum, find_files, shares_rows
+from ..errors import UserError
 
 
 def data_checksums(data: Data) -> dict[str, str]:
@@ -28,15 +28,36 @@ def list_changes(before: Config, now: Config, data_before: dict[str, str], data_
             lines.append(f"{key}: was {was}, is now {is_now}")
         elif has_other_content:
             lines.append(f"{key}: the content of {new[key]} {'changed' if data_now[key] else 'is missing'}")
+    if not before.hold_out.is_legacy and old["data.test_path"] != new["data.test_path"]:
+        with suppress(UserError):  # the data may have moved
+            if _count_training_files(before) != _count_training_files(now):
+                lines.append("data.test_path: it now takes other files out of data.path")
     return lines
 
 
-def warn_of_a_new_split(before: Config, now: Config, is_other_data: bool = False) -> None:
-    """`is_other_data` tells that data.path has other content, which may be the old rows and some more."""
-    is_new_draw = (now.seed, now.data.val_fraction) != (before.seed, before.data.val_fraction)
-    if not now.data.val_path and (is_other_data or (is_new_draw and now.data.path == before.data.path)):
-        cause = "the content of data.path" if is_other_data else "seed or data.val_fraction"
-        warn(
-            f"{cause} changed, so the hold-out has moved, and may hold rows that the weights were trained on. "
-            "To keep it fixed, use data.val_path"
-        )
+def _count_training_files(config: Config) -> int:
+    return len(find_files(split_source(config, "train")))
+
+
+def refusal_of_changes(run: Path, changes: list[str]) -> UserError:
+    advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
+    return UserError("\n  ".join([f"{run} holds a run that differs:", *changes]) + f"\n{advice}")
+
+
+def inherited_hold_out(before: Config, now: Config, is_same_data: bool) -> HoldOut:
+    """Returns a hold-out for weights that were trained under `before`, with nothing that they have seen."""
+    theirs, fresh = before.hold_out, HoldOut(now.seed, now.data.val_fraction)
+    has_same_split = is_same_data and bool(before.data.val_path) == bool(now.data.val_path)
+    if has_same_split or (theirs.follows_rows and not (before.data.val_path or now.data.val_path)):
+        if theirs.by and not now.data.val_path and now.data.val_fraction != theirs.fraction:
+            note(f"the hold-out stays at {theirs.fraction:g}, as the weights were trained on the rest")
+        if not theirs.by and not now.data.val_path and now.data.val_fraction > theirs.fraction:
+            warn("data.val_fraction has grown, so the task may hold out what the weights were trained on")
+        return replace(theirs, by=None) if theirs.by == "row" and not is_same_data else theirs
+    if now.data.val_path or not (is_same_data or shares_rows(before.data.path, now.data.path)):
+        return fresh
+    obstacle = (
+        f"the weights were trained on rows of {now.data.path}, and their run does not say which. "
+        "So none can be held out: give data.val_path, or set eval.splits=[]"
+    )
+    return replace(fresh, obstacle=obstacle) if now.eval.splits else fresh

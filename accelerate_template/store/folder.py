@@ -5,17 +5,20 @@ import os
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
-from ..config.schema import Config
+from ..config.loading import stored_settings
+from ..config.schema import Config, HoldOut
 from ..console import note, warn
-from ..data.paths import is_run
+from ..data.paths import mode_of_data
 from ..distributed.rendezvous import run_on_each, run_on_main
 from ..errors import RunError, UserError
+from ..project import is_run
 from ..ranks import get_rank, get_world_size, is_main_process
-from .changes import data_checksums, list_changes, warn_of_a_new_split
+from .changes import data_checksums, inherited_hold_out, list_changes, refusal_of_changes
 from .checkpoint import BEST, LATEST, is_checkpoint, is_intact, list_checkpoints, require_intact, run_of, step_of
 from .lock import LOCK, FolderLock
 from .records import Json, damaged_weights, read_json, read_run, read_task_record, save_config, write_json
@@ -25,11 +28,15 @@ State = Literal["new", "unfinished", "changed", "finished"]
 REFERENCE = "reference.safetensors"
 # What a run replaces or deletes, and the folders in which it only adds to what is there.
 WRITTEN = f"""
-config.yaml task.json metrics.jsonl summary.json launches.jsonl launch-*.patch evaluations.jsonl trace.json {REFERENCE}
+config.yaml task.json metrics.jsonl summary.json launches.jsonl evaluations.jsonl trace.json {REFERENCE}
 checkpoints best model.safetensors ema.safetensors pretrained media/**/step-* tensorboard/*/events.out.*
 """.split()
 ADDED_TO = ["code", "media", "tensorboard", "wandb"]
 _runs_in_this_process = itertools.count(1)
+
+
+class AssetsAlone(Json):
+    """A run's assets that come without its weights, as for a replay from its start."""
 
 
 class RunFolder:
@@ -79,14 +86,30 @@ class RunFolder:
             return {}
         parent_config, record = read_run(run_of(Path(path).expanduser()))
         parent_data = data_checksums_of(record, self.config.data, self.data)
-        warn_of_a_new_split(parent_config, self.config, parent_data["data.path"] != self.data["data.path"])
         if self.branch and (changes := list_changes(parent_config, self.config, parent_data, self.data)):
             note("\n  ".join(["this branch differs from its parent:", *changes]))
         return record
 
+    @cached_property
+    def hold_out(self) -> HoldOut:
+        """That of the run, or of the one that its weights will come from. Collective."""
+        is_own = self.checkpoint or self.is_finished or self.config.run.replay
+        if not (path := self.path if is_own else self.branch or self.config.train.init_from):
+            return self.config.hold_out
+        before, record = read_run(run_of(Path(path).expanduser()))
+        if is_own and not self.has_changed:
+            return before.hold_out
+        is_same_data = data_checksums_of(record, self.config.data, self.data)["data.path"] == self.data["data.path"]
+        return HoldOut(**run_on_main(lambda: asdict(inherited_hold_out(before, self.config, is_same_data))))
+
+    @property
+    def has_moved_data(self) -> bool:
+        stored, data = stored_settings(self.path), self.config.data
+        return (stored["data.path"], stored["data.val_path"]) != (data.path, data.val_path)
+
     @property
     def assets(self) -> Json | None:
-        return self.source.get("assets")
+        return self.source.get("assets", AssetsAlone(self.saved["assets"]) if self.config.run.replay else None)
 
     @property
     def origin(self) -> str | None:
@@ -153,6 +176,9 @@ class RunFolder:
         if self.is_named and self.path.is_dir():
             self._names_before = set(os.listdir(self.path))
         self.path.mkdir(parents=True, exist_ok=True)
+        if (mode := mode_of_data(self.config.data.path, self.config.data.val_path)) != 0o777:
+            with suppress(PermissionError):  # it is someone else's folder
+                self.path.chmod(self.path.stat().st_mode & (mode | 0o7000))  # as the run quotes its data
 
     def _find_checkpoint(self) -> Path | None:
         """Returns where to continue. The best checkpoint counts too, so that it is never ahead of the run."""
@@ -232,10 +258,8 @@ def state_of_folder(path: Path, config: Config, data: dict[str, str]) -> State:
     data_before = data_checksums_of(record, config.data, data)
     changes = list_changes(before, config, data_before, data)
     if changes and not config.run.allow_changes:
-        advice = "Choose another run.dir or, if this is meant, add run.allow_changes=true."
-        raise UserError("\n  ".join([f"{path} holds a run that differs:", *changes]) + f"\n{advice}")
+        raise refusal_of_changes(path, changes)
     if changes:
-        warn_of_a_new_split(before, config, data_before["data.path"] != data["data.path"])
         return "changed"
     if (summary := read_json(path / "summary.json")).get("status") != "finished" or config.run.replay:
         return "unfinished"

@@ -6,25 +6,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..config.loading import Layers, resolve_config
-from ..config.schema import Config
-from ..config.yaml import dump_yaml
+from ..config.loading import Layers, resolve_config, stored_settings
+from ..config.schema import Config, HoldOut
+from ..config.yaml import dump_yaml, load_config_from_yaml
 from ..errors import UserError
 from ..files import sha256_of, strict_json, write_text
+from ..project import project_root
 from ..ranks import is_main_process
+from ..redaction import hide_setting
 from .upgrade import FORMAT, require_known_format, upgrade_setting, upgrade_summary, upgrade_task_record
 
 Json = dict[str, Any]
 
 
-def as_dict(config: Any) -> Json:
-    return dict(config) if isinstance(config, Mapping) else config.model_dump(mode="json")
+def without_secrets(config: Any) -> Json:
+    """Returns a dict or a pydantic model as the dict that may be stored or sent."""
+    return hide_setting("", dict(config) if isinstance(config, Mapping) else config.model_dump(mode="json"))
 
 
 def save_config(config: Any, folder: str | Path) -> None:
-    """Writes a dict or a pydantic model to config.yaml in the folder, from rank 0."""
+    """Writes a dict or a pydantic model to config.yaml in the folder, from rank 0 and without its secrets."""
     if is_main_process():
-        write_text(Path(folder).expanduser() / "config.yaml", dump_yaml(as_dict(config)))
+        write_text(Path(folder).expanduser() / "config.yaml", dump_yaml(without_secrets(config)))
 
 
 def write_json(path: Path, content: Json) -> None:
@@ -51,11 +54,22 @@ def read_task_record(run: Path) -> Json:
 
 
 def read_run(run: Path, overrides: list[str] | None = None) -> tuple[Config, Json]:
-    """Returns a run's config, and its task.json."""
+    """Returns a run's config, with the run's hold-out, and its task.json."""
     if not os.path.isfile(run / "config.yaml"):
         raise UserError(f"{run} is not a run folder: it has no config.yaml")
     record = read_task_record(run)
-    return resolve_config(Layers([run / "config.yaml"], overrides or [], upgrade_setting)), record
+    layers = Layers([run / "config.yaml"], overrides or [], upgrade_setting)
+    default = project_root() / "configs" / "default.yaml"
+    of_project = load_config_from_yaml(default).get("wandb") if default.exists() else None
+    layers.values["wandb"] = (of_project or {}) | layers.values.get("wandb", {})
+    return resolve_config(layers).with_hold_out(stored_hold_out(run, record)), record
+
+
+def stored_hold_out(run: Path, record: Json) -> HoldOut:
+    if record["format"] >= 4:
+        return HoldOut(**record["hold_out"])
+    settings = stored_settings(run)
+    return HoldOut(settings["seed"], settings["data.val_fraction"], by="shuffle")
 
 
 def damaged_weights(run: Path, summary: Json, *names: str) -> list[Path]:

@@ -18,7 +18,7 @@ from ..errors import UserError
 from ..files import digest, sha256_of
 from ..model.ddp import EARLIER_RELEASE
 
-FORMAT = 3
+FORMAT = 4
 
 
 def require_known_format(content: dict[str, Any], path: Path) -> None:

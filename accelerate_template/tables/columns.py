@@ -6,7 +6,9 @@ from typing import Any
 
 from ..errors import UserError
 from ..readers.grids import fold
+from ..readers.labels import find_classes
 from . import numbers
+from .encoding import decimal_marks
 from .reading import Chunk
 from .surveys import Cells, Column, Numbers
 
@@ -19,32 +21,48 @@ WITH_A_UNIT = re.compile(r"-?\d[\d.,]* ?[^\d\s.,]{1,6}")
 def fit(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, Any]:
     """The encoding, as JSON: `numeric` and `categorical` inputs, the `target`, and `notes` for the user."""
     chunks = list(chunks)
-    first = chunks[0]
-    (target,), ignored, forced = (
-        [first.names[place] for place in first.columns(names)]
-        for names in ([target], settings.ignore, settings.categorical)
-    )
-    inputs = [name for name in first.names if name != target and name not in ignored]
-    found = Numbers(chunks, [target, *inputs])
+    found, notes = _survey(chunks, target, settings), list[str]()
+    fitted = _fit_target(Cells(chunks, found.names[0]), found, settings.kind, notes)
+    return {"target": fitted, **_fit_inputs(chunks, found, settings, notes), "percent_as_share": True, "notes": notes}
+
+
+def find_inputs(chunks: Iterable[Chunk], target: str, settings: Any) -> dict[str, str | None]:
+    """Returns the columns that a model would see, each with its decimal mark, or None if it holds categories."""
+    chunks = list(chunks)
+    return decimal_marks(_fit_inputs(chunks, _survey(chunks, target, settings), settings, []))
+
+
+def _survey(chunks: list[Chunk], target: str, settings: Any) -> Numbers:
+    (target,), ignored = _as_spelt(chunks[0], [target]), _as_spelt(chunks[0], settings.ignore)
+    return Numbers(chunks, [target, *(name for name in chunks[0].names if name != target and name not in ignored)])
+
+
+def _as_spelt(chunk: Chunk, names: list[str]) -> list[str]:
+    return [chunk.names[place] for place in chunk.columns(names)]
+
+
+def _fit_inputs(chunks: list[Chunk], found: Numbers, settings: Any, notes: list[str]) -> dict[str, Any]:
+    first, (target, *inputs) = chunks[0], found.names
+    forced, copies = _as_spelt(first, settings.categorical), set(found.copies())
     later = {fold(name): name for chunk in chunks[1:] if chunk.names != first.names for name in chunk.names}
     lacking = sorted(later.keys() - set(map(fold, first.names)))
-    notes = [f"column {later[name]} is left out: {first.file} lacks it" for name in lacking]
-    encoding: dict[str, Any] = {"target": _fit_target(Cells(chunks, target), found, settings.kind, notes)}
-    encoding |= {"numeric": [], "categorical": [], "notes": notes}
+    notes += [f"column {later[name]} is left out: {first.file} lacks it" for name in lacking]
+    numeric, categorical = [], []
     for name in inputs:
         column = found.column(name)
         is_id = bool(ID_NAME.search(name)) and column.is_whole
-        if column.numbers and not (column.words or is_id or name in forced):
-            encoding["numeric"].append(found.scaling(name) | {"has_gaps": column.numbers < found.rows})
+        if name in copies and name not in forced:
+            notes.append(f"column {name} is left out: it is a copy of the target")
+        elif column.numbers and not (column.words or is_id or name in forced):
+            numeric.append(found.scaling(name) | {"has_gaps": column.numbers < found.rows})
         elif name not in forced and not column.filled:
             notes.append(f"column {name} is left out: it is empty")
         elif values := _categories(Cells(chunks, name), column, name in forced, is_id, settings.max_categories, notes):
-            encoding["categorical"].append({"name": name, "values": values})
-    if not (encoding["numeric"] or encoding["categorical"]):
+            categorical.append({"name": name, "values": values})
+    if not (numeric or categorical):
         raise UserError("; ".join([f"{first.file} has no column to predict {target} from", *notes[:5]]))
-    notes += [f"column {name} is a copy of the target: leave it out by task.ignore" for name in found.copies()]
     notes += [f"column {name} mixes the units {' and '.join(units)}" for name, units in found.mixed_units().items()]
-    return encoding
+    return {"numeric": numeric, "categorical": categorical}
 
 
 def _categories(cells: Cells, column: Column, is_forced: bool, is_id: bool, most: int, notes: list[str]) -> list[str]:
@@ -108,8 +126,11 @@ def _fit_target(cells: Cells, found: Numbers, kind: str, notes: list[str]) -> di
         if kind == "auto" and column.is_whole and len(cells.values) <= column.numbers / 2:
             notes.append(f"column {name} is taken as a number. If it holds classes, set task.kind=classification")
         return found.scaling(name)
-    classes: list[Any] = sorted(cells.values) if is_numeric else sorted(cells.counts.keys() - {""})
-    classes = [int(label) if is_numeric and label.is_integer() else label for label in classes]
+    classes: list[Any] = [int(label) if label.is_integer() else label for label in sorted(cells.values)]
+    spelling = {}
+    if not is_numeric:
+        classes, gaps = find_classes(cells.counts, ignores_case=kind == "auto")
+        spelling = {"gaps": gaps, "ignores_case": kind == "auto"}
     if len(classes) < 2:
         raise UserError(f"column {name} needs two classes or more in the training rows, but has {classes or 'none'}")
     if len(classes) > MAX_CLASSES:
@@ -119,5 +140,5 @@ def _fit_target(cells: Cells, found: Numbers, kind: str, notes: list[str]) -> di
         raise UserError(f"{problem}. If these are classes, set task.kind=classification")
     notes += _look_alikes(classes, "the labels", "classes")
     missing = [label for label in classes if str(label).casefold() in numbers.MISSING]
-    notes += [f"the label {label!r} counts as a class; only an empty cell is no label" for label in missing]
-    return {"name": name, "classes": classes}
+    notes += [f"the label {label!r} counts as a class. For no label, leave the cell empty" for label in missing]
+    return {"name": name, "classes": classes, **spelling}

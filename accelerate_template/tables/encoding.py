@@ -1,7 +1,9 @@
 """Applies a fitted encoding: text cells to arrays, and a batch of those to the model's float matrix."""
 
+import itertools
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,18 @@ import pyarrow.compute as pc
 import torch
 
 from ..data.datasets import Arrays
+from ..data.hold_out import digest_of
 from ..errors import UserError
 from ..files import digest
 from ..readers.cache import cached
+from ..readers.grids import fold
+from ..readers.labels import without_case
 from . import numbers
 from .reading import Chunk, Table
 from .surveys import not_a_number
 
 UNSEEN = -1
-FAR_RANGES = 20  # as when 0.38 comes as 38%
+FAR_RANGES = 20  # as when 0.38 comes as 38
 MAX_SPREADS = 100  # one wild cell must not overflow the model
 SPELLINGS = {
     r"^(?:True|TRUE)$": "true",
@@ -31,6 +36,11 @@ SPELLINGS = {
 
 def input_names(encoding: dict[str, Any]) -> list[str]:
     return [column["name"] for column in encoding["numeric"] + encoding["categorical"]]
+
+
+def decimal_marks(encoding: dict[str, Any]) -> dict[str, str | None]:
+    """Returns that of each input, or None if it holds categories."""
+    return {column["name"]: column.get("decimal") for column in encoding["numeric"] + encoding["categorical"]}
 
 
 def one_hot_width(encoding: dict[str, Any]) -> int:
@@ -54,7 +64,7 @@ def encode_inputs(chunk: Chunk, encoding: dict[str, Any]) -> dict[str, np.ndarra
     """A missing number becomes the mean, with a flag beside it if training had such gaps."""
     arrays, places, offset = {}, [], 0
     if columns := encoding["numeric"]:
-        values = _scaled(chunk, columns).clip(-MAX_SPREADS, MAX_SPREADS)
+        values = _scaled(chunk, columns, encoding).clip(-MAX_SPREADS, MAX_SPREADS)
         with_flags = np.stack([np.nan_to_num(values), np.isnan(values)], 2).astype(np.float32)
         arrays["numbers"] = with_flags[:, np.array([(True, column["has_gaps"]) for column in columns])]
     for column in encoding["categorical"]:
@@ -72,21 +82,47 @@ def unlike_training(chunk: Chunk, inputs: dict[str, np.ndarray], encoding: dict[
         found[f"have a category in {name} that training never saw, or left out as rare"] = unseen.any(1)
     if columns := encoding["numeric"]:
         limits = [FAR_RANGES * max(column.get("range", np.inf) / column["scale"], 1) for column in columns]
-        if (far := np.abs(_scaled(chunk, columns)) > limits).any():
+        if (far := np.abs(_scaled(chunk, columns, encoding)) > limits).any():
             found[f"have a number in {columns[far.any(0).argmax()]['name']} far outside those of training"] = far.any(1)
     return found
 
 
-def encode_target(chunk: Chunk, target: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+def encode_target(chunk: Chunk, encoding: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """The values or class numbers, and which rows have none."""
-    if "classes" not in target:
-        values = _scaled(chunk, [target])[:, 0]
+    if "classes" not in (target := encoding["target"]):
+        values = _scaled(chunk, [target], encoding)[:, 0]
         return values.astype(np.float32), np.isnan(values)
-    cells = chunk.text(target["name"])
-    if isinstance(target["classes"][0], str):
-        return _index_of_text(cells, target["classes"]), np.asarray(pc.equal(cells, ""))
-    classes = [float(label) for label in target["classes"]]
-    return _index(pa.array(chunk.numbers(target["name"])[:, 0] + 0.0), classes), numbers.is_missing(cells)
+    cells, classes = chunk.text(target["name"]), target["classes"]
+    if not isinstance(classes[0], str):
+        values = chunk.numbers(target["name"], as_shares="percent_as_share" in encoding)[:, 0]
+        return _index(pa.array(values + 0.0), list(map(float, classes))), numbers.is_missing(cells)
+    index = _index_of_text(cells, classes)
+    if target.get("ignores_case") and (is_unseen := index == UNSEEN).any():
+        others = pa.array(list(map(without_case, cells.filter(is_unseen).to_pylist())))
+        index[is_unseen] = _index(others, list(map(without_case, classes)))
+    return index, np.asarray(pc.is_in(cells, pa.array(target.get("gaps", [""]))))
+
+
+def input_digests(table: Table, encoding: dict[str, Any]) -> np.ndarray:
+    """Returns what `split_mask` takes: a number for each row, from its cells in the columns of `find_inputs`."""
+    inputs = encoding.get("inputs") or decimal_marks(encoding)  # runs up to format 3 have only the latter
+    numeric = {name: mark for name in sorted(inputs, key=fold) if (mark := inputs[name])}
+
+    def of_chunk(chunk: Chunk) -> Iterator[int]:
+        parts: list[Any] = [
+            _plainly(chunk.text(name)).to_pylist() for name in sorted(inputs.keys() - numeric, key=fold)
+        ]
+        if numeric:
+            values = chunk.numbers(*numeric, usual_marks=list(numeric.values()))
+            parts.append(map(np.ndarray.tobytes, np.nan_to_num(values, nan=np.inf) + 0.0))
+        return map(digest_of, zip(*parts, strict=True))
+
+    def fill(folder: Path) -> None:
+        np.save(
+            folder / "digests", np.fromiter(itertools.chain.from_iterable(map(of_chunk, table.chunks())), np.uint64)
+        )
+
+    return np.load(cached([table.key, inputs], fill)[0] / "digests.npy")
 
 
 def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Arrays, list[str]]:
@@ -95,7 +131,7 @@ def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Ar
     def fill(folder: Path) -> dict[str, Any]:
         shapes, counts, firsts = {}, Counter[str](), dict[str, str]()
         for chunk in table.chunks(rows):
-            target, absent = encode_target(chunk, encoding["target"])
+            target, absent = encode_target(chunk, encoding)
             inputs = encode_inputs(chunk, encoding)
             for name, array in (inputs | {"target": target}).items():
                 shapes[name] = (array.dtype.name, array.shape[1:])
@@ -122,9 +158,9 @@ def encode(table: Table, rows: np.ndarray, encoding: dict[str, Any]) -> tuple[Ar
     return Arrays(**arrays), found["notes"]
 
 
-def _scaled(chunk: Chunk, columns: list[dict[str, Any]]) -> np.ndarray:
+def _scaled(chunk: Chunk, columns: list[dict[str, Any]], encoding: dict[str, Any]) -> np.ndarray:
     names, marks, means, scales = ([column[key] for column in columns] for key in ("name", "decimal", "mean", "scale"))
-    values = chunk.numbers(*names, usual_marks=marks)
+    values = chunk.numbers(*names, usual_marks=marks, as_shares="percent_as_share" in encoding)
     if (words := chunk.words(names, values)).any():
         column = int(words.any(0).argmax())
         raise UserError(not_a_number(chunk, names[column], words[:, column]))

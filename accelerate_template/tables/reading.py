@@ -43,18 +43,22 @@ class Chunk:
         """Row after row."""
         return self._take("text", names).fill_null("")
 
-    def numbers(self, *names: str, usual_marks: Sequence[str] = ()) -> np.ndarray:
-        """Rows by columns. `usual_marks` decide where the file does not."""
+    def numbers(self, *names: str, usual_marks: Sequence[str] = (), as_shares: bool = True) -> np.ndarray:
+        """Rows by columns. `usual_marks` decide where the file does not. `as_shares`, 38% is 0.38, as in a workbook."""
         marks = zip(self.marks(names), usual_marks or [""] * len(names), strict=True)
         has_comma = [(mark or usual or self.part["likely_mark"]) == "," for mark, usual in marks]
         point, comma = (self._take(mark, names).to_numpy(zero_copy_only=False) for mark in ("point", "comma"))
-        return np.where(has_comma, comma.reshape(-1, len(names)), point.reshape(-1, len(names)))
+        values = np.where(has_comma, comma.reshape(-1, len(names)), point.reshape(-1, len(names)))
+        if as_shares and self.part["has_percent"]:
+            is_percent = numbers.matches(self.text(*names), "%").reshape(values.shape)
+            values[is_percent] = [float(f"{value / 100:.15g}") for value in values[is_percent]]
+        return values
 
     def for_output(self, names: Sequence[str], with_points: bool) -> list[list[str]]:
         """The cells as they were, or `with_points` for decimal commas. Empty in a column that this file lacks."""
         lacking = [name for name in names if fold(name) not in _places(tuple(self.names))]
         whole = Chunk(self.path, self.part, self.rows, lacking)
-        values = whole.numbers(*names)
+        values = whole.numbers(*names, as_shares=False)
         cells = np.array(whole.text(*names).to_pylist(), object).reshape(values.shape)
         by_point = whole._take("point", names).to_numpy(zero_copy_only=False).reshape(values.shape)
         has_comma = ~np.isnan(values) & (values != by_point) & with_points & ~whole.words(names, values).any(0)
@@ -88,16 +92,22 @@ def _places(names: tuple[str, ...]) -> dict[str, int]:
 
 class Table:
     def __init__(
-        self, path: str | None, expected: Collection[str], with_totals: bool = True, with_blanks: bool = False
+        self,
+        path: str | None,
+        expected: Collection[str],
+        with_totals: bool = True,
+        with_blanks: bool = False,
+        inner_totals: bool = False,
     ) -> None:
+        """With `inner_totals`, a total that other rows follow is left out too."""
         self.source = Source(path, expected, trims=True, with_totals=with_totals, with_blanks=with_blanks)
         if self.source.kind == "images":
             raise UserError(f"{path} holds pictures: name the table's files, as in '{Path(str(path), '*.csv')}'")
         if len(parts := {file.parent.name for file in self.source.files if "=" in file.parent.name}) > 1:
             remark(f"{path}: a folder's name such as {min(parts)} is no column. Save the table without partitions")
-        self.path, self.key = str(path), self.source.key
+        self.path, self.key, self.inner_totals = str(path), [self.source.key, inner_totals], inner_totals
         self.folder, self.files = cached(self.key, self._prepare)
-        self.length = sum(rows for file in self.files for _, rows in file["chunks"])
+        self.length = sum(length - len(totals) for file in self.files for _, length, totals in file["chunks"])
         if not self.length:
             raise UserError(f"{path} has no rows")
         self.names = list({fold(name): name for file in self.files for name in file["all_names"]}.values())
@@ -106,28 +116,28 @@ class Table:
         """In order, with only the rows of the mask."""
         start, paths = 0, (self.folder / str(index) for index in itertools.count())
         for file in self.files:
-            for names, length in progress_bar(file["chunks"], f"preparing {file['file']}"):
-                part = file | {"names": names or file["all_names"]}
-                chosen = np.arange(length) if rows is None else np.flatnonzero(rows[start : start + length])
+            for names, length, totals in progress_bar(file["chunks"], f"preparing {file['file']}"):
+                part, own = file | {"names": names or file["all_names"]}, np.delete(np.arange(length), totals)
+                chosen = own if rows is None else own[rows[start : start + len(own)]]
                 yield Chunk(next(paths), part, chosen, self.names if self.source.kind == "json" else ())
-                start += length
+                start += len(own)
 
     def _prepare(self, folder: Path) -> list[dict[str, Any]]:
         files, paths = [], (folder / str(index) for index in itertools.count())
         for file, records in itertools.groupby(
             progress_bar(self.source, f"reading {self.path}"), lambda record: record.file
         ):
-            marks, sums, chunks, all_names = Marks(), Sums(), [], dict[str, None]()
+            marks, sums, chunks, all_names = Marks(), Sums(), list[Any](), dict[str, None]()
             may_sum = self.source.kind in ("csv", "workbook") and not self.source.with_totals
             for first in records:
                 block = [first, *itertools.islice(records, CHUNK_CELLS // (len(first.cells) + 1))]  # noqa: B031
                 names = _write(block, next(paths), marks, sums if may_sum else None)
                 all_names |= dict.fromkeys(names)
-                chunks.append((names if self.source.kind == "json" else None, len(block)))
+                chunks.append((names if self.source.kind == "json" else None, len(block), []))
                 likely = "," if self.source.separator == ";" else "."
-            if may_sum and sums.is_last_a_total():
-                remark_total(block[-1].where)
-                chunks[-1] = (None, len(block) - 1)
+            for chunk, row, where in sums.totals(self.inner_totals) if may_sum else ():
+                remark_total(where)
+                chunks[chunk][2].append(row)
             about = {"file": file, "unit": first.unit, "all_names": list(all_names), "chunks": chunks}
             files.append(about | marks.decide(likely))
         return files
@@ -148,7 +158,7 @@ def _write(records: list[Record], path: Path, marks: Marks, sums: Sums | None) -
     names = [key.strip() or f"column {number}" for number, key in enumerate(keys, 1)]
     marks.see(records, names, text, point.reshape(len(records), -1), comma.reshape(len(records), -1))
     if sums:
-        sums.see(np.stack([point, comma]).reshape(2, len(records), -1))
+        sums.see(records, text, np.stack([point, comma]).reshape(2, len(records), -1))
     table = pa.table({"text": text, "point": point, "comma": comma})
     with pa.ipc.new_file(str(path), table.schema) as writer:
         writer.write_table(table)

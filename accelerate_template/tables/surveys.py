@@ -4,9 +4,11 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import UserError
+from ..readers.labels import GAPS
 from . import numbers
 from .reading import Chunk
 
@@ -25,7 +27,7 @@ class Numbers:
     """The statistics of many columns at once. The first is the target."""
 
     def __init__(self, chunks: list[Chunk], names: list[str]) -> None:
-        self.places, self.rows = {name: place for place, name in enumerate(names)}, 0
+        self.names, self.places, self.rows = names, {name: place for place, name in enumerate(names)}, 0
         self.marks = [mark or chunks[0].part["likely_mark"] for mark in chunks[0].marks(names)]
         self.count, self.words, self.filled, self.broken, self.unlike = np.zeros((5, len(names)), int)
         self.mean, self.squares = np.zeros((2, len(names)))
@@ -48,7 +50,9 @@ class Numbers:
         self.words += chunk.words(names, values).sum(0)
         self.filled += np.asarray(pc.not_equal(text, "")).reshape(values.shape).sum(0)
         target = text.take(np.arange(len(text)) // len(names) * len(names))
-        self.unlike += np.asarray(pc.not_equal(text, target)).reshape(values.shape).sum(0)
+        is_alike = np.asarray(pc.equal(pc.utf8_lower(text), pc.utf8_lower(target))).reshape(values.shape)
+        has_target = ~np.asarray(pc.is_in(target, pa.array(["", *GAPS]))).reshape(values.shape)
+        self.unlike += (has_target & ~is_alike & (values != values[:, :1])).sum(0)
         if len(places := np.flatnonzero(numbers.matches(text, numbers.UNIT) & is_number.ravel())):
             units = pc.extract_regex(text.take(places), f"(?P<unit>{numbers.UNIT})").field(0).to_pylist()
             self.units.update(zip((names[place] for place in places % len(names)), units, strict=True))
@@ -66,7 +70,7 @@ class Numbers:
         return {"name": name, **sizes, "decimal": self.marks[at]}
 
     def copies(self) -> list[str]:
-        return [name for name, at in self.places.items() if at and not self.unlike[at]]
+        return [name for name, at in self.places.items() if at and self.filled[0] and not self.unlike[at]]
 
     def mixed_units(self) -> dict[str, list[str]]:
         mixed = [name for name, count in Counter(name for name, _ in self.units).items() if count > 1]

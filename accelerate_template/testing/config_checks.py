@@ -17,16 +17,19 @@ from typing import Any
 import pytest
 import torch
 
-from ..config.loading import load_config
+from ..config.command_line import parse_command_line
+from ..config.loading import secret_overrides
 from ..log.launches import read_launches
 from ..model.modules import is_batch_norm
 from ..step.trained import load_task
+from ..store.records import read_run
 from .launching import Result, curve, outcome, rows, script, start, summary, train
 
 QUIET = ["log.every=1", "wandb.mode=disabled"]
 ON_CPU = [*QUIET, "train.precision=fp32", "train.compile=false"]
 FEWEST_STEPS, MOST_STEPS, SECONDS_TO_LEARN = 5, 300, 15.0
-OUT_OF_REACH = r"error: .*(no such file|offline mode is enabled|couldn't connect|cannot find the requested files|No module named '[^.]*').*"
+NOT_DOWNLOADED = "offline mode is enabled|couldn't connect|cannot find the requested files"
+OUT_OF_REACH = rf"error: .*(no such file|{NOT_DOWNLOADED}|No module named '[^.]*').*"
 IF_MEANT = "If this is meant, set `depends_on_layout = True` in the task."
 
 
@@ -40,17 +43,21 @@ def check_exactness(folder: Path, settings: Sequence[str]) -> None:
     longer = [*settings, *ON_CPU, f"train.steps={steps}", f"eval.every={steps // 2}"]
     if problem := _resume_problem(folder, longer, steps):
         pytest.fail(problem)
-    check_evaluation(folder / "unbroken")
-    task = load_task(folder / "unbroken")
+    check_evaluation(folder / "unbroken", _secrets_of(settings))
+    task = load_task(folder / "unbroken", overrides=_secrets_of(settings))
     if not task.depends_on_layout:
         few = [*settings, *ON_CPU, f"train.steps={FEWEST_STEPS}"]  # a longer run would amplify the rounding
         check_layout(folder, few, micro_batch_size=max(2, task.config.train.batch_size // 5))
 
 
-def check_evaluation(run: Path) -> None:
+def _secrets_of(settings: Sequence[str]) -> list[str]:
+    return secret_overrides(parse_command_line(None, settings))
+
+
+def check_evaluation(run: Path, secrets: Sequence[str] = ()) -> None:
     logged = summary(run)["metrics"]
     if any(key.startswith("val/") for key in logged):
-        again = json.loads(script("eval.py", run).ok().out)
+        again = json.loads(script("eval.py", run, *secrets).ok().out)
         for key in again.keys() & logged.keys():
             if again[key] != pytest.approx(logged[key], rel=1e-5):
                 pytest.fail(f"eval.py finds another {key}, so evaluation depends on state that the weights lack.")
@@ -65,7 +72,7 @@ def check_layout(folder: Path, settings: Sequence[str], micro_batch_size: int) -
     if "`gather` sees one micro-batch" in told:  # such a loss is free of the processes only
         shutil.rmtree(folder / "spread")
         without_dropout("spread", processes=2)
-    one, spread = load_task(folder / "one"), load_task(folder / "spread")
+    one, spread = (load_task(folder / name, overrides=_secrets_of(settings)) for name in ("one", "spread"))
     norms = {type(module).__name__ for module in one.modules() if is_batch_norm(module)}
     for key in [key for key in summary(folder / "one")["metrics"] if key.endswith("/loss")]:
         if curve(folder / "spread", key) != pytest.approx(curve(folder / "one", key), rel=1e-4, abs=1e-5):
@@ -156,7 +163,7 @@ def check_devices(folder: Path, settings: Sequence[str]) -> Iterator[tuple[str, 
     exact = [f"train.steps={FEWEST_STEPS}", "train.precision=fp32", "train.tf32=false", "distributed.reduce_dtype=fp32"]
     env = on_device["env"] | {"WITHOUT_DROPOUT": "1"}
     one = run("one", *exact, env=env)
-    depends_on_layout = load_task(one).depends_on_layout
+    depends_on_layout = load_task(one, overrides=_secrets_of(settings)).depends_on_layout
     for name, setting in [("DDP", "distributed.overlap=true"), ("FSDP", "distributed.fsdp=true")]:
         try:
             gap = _largest_gap(one, run(name, *exact, setting, processes=cards or 2, env=env))
@@ -176,11 +183,7 @@ def _has_learnt(run: Path) -> tuple[bool, str]:
     losses = [loss for loss in curve(run, key) if loss is not None]
     tenth = max(1, len(losses) // 10)
     first, last = sum(losses[:tenth]) / tenth, sum(losses[-tenth:]) / tenth
-    must_fall = (
-        key == "train/loss"
-        and not load_config([run / "config.yaml"]).train.rollouts
-        and "train/reward" not in rows(run)[0]
-    )
+    must_fall = key == "train/loss" and not read_run(run)[0].train.rollouts and "train/reward" not in rows(run)[0]
     found = f"{key} from {first:.4g} to {last:.4g} in {summary(run)['step']} steps"
     if memory := curve(run, "memory/peak_gib"):
         found += f", {memory[-1]:.2f} GiB"

@@ -45,7 +45,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
     os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_CACHE=scratch, HF_HUB_OFFLINE="1")
     os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", WANDB_BASE_URL="http://127.0.0.1:9")
-    os.environ.update(WANDB_CONFIG_DIR=scratch, WANDB_CACHE_DIR=scratch, NETRC=f"{scratch}/netrc")
+    os.environ.update(
+        WANDB_CONFIG_DIR=scratch, WANDB_CACHE_DIR=scratch, NETRC=f"{scratch}/netrc", XDG_STATE_HOME=scratch
+    )
     os.environ.pop("WANDB_API_KEY", None)
     torch.set_num_threads(1)
     # `nohup` and `&` ignore these, and launched runs would inherit that. They do not inherit a handler.

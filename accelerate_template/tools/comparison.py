@@ -21,7 +21,7 @@ from ..config.yaml import load_config_from_yaml
 from ..console import warn
 from ..errors import UserError, did_you_mean
 from ..log.display import is_score
-from ..log.launches import read_launches
+from ..log.launches import code_of
 from ..log.logger import parse_row
 from ..step.best import higher_is_better
 from ..store.records import read_json
@@ -127,7 +127,7 @@ def _read(folder: Path, name: str) -> Record:
         config |= {key: value for key, value in DEFAULTS.items() if key not in config}
     if config.get("run.branch_from"):  # the step alone, since each seed has a parent of its own
         config["run.branch_from"] = Path(config["run.branch_from"]).name
-    if config and (code := (read_launches(folder) or [{}])[-1].get("code")):
+    if config and (code := code_of(folder)):
         config["code"] = code
     record = Record(folder, name, config, status, {}, summary.get("best") or {})
     if is_whole:

@@ -4,32 +4,38 @@ import math
 import re
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import torch
 
-from ..config.schema import Config
-from ..console import warn
+from ..config.loading import require_secrets
+from ..config.schema import Config, HoldOut
+from ..console import note, warn
 from ..data.cache import caching_lookups
+from ..data.parts import own_source, split_source
+from ..data.paths import files_if_any, mode_of_data
 from ..data.seeds import fork_rng, set_seed
 from ..distributed.accelerator import build_accelerator
 from ..distributed.devices import DTYPES, dtype_named
 from ..distributed.rendezvous import run_on_main
 from ..errors import UserError
 from ..files import atomic_write, strict_json, writing
+from ..log.code import name_files
+from ..log.launches import changed_files
 from ..log.trackers import WandbTracker
+from ..model.exports import convert_weights
 from ..model.weights import save_model
 from ..ranks import is_main_process, world_info_from_env
+from ..redaction import hide_argument
 from ..run.setup import build_evaluator, place_task
 from ..step.evaluation import numbers_of
 from ..step.splits import open_splits
 from ..step.trained import call_export, load_task, load_trained, set_attributes_from_data
-from ..store.changes import data_checksums, warn_of_a_new_split
+from ..store.changes import data_checksums
 from ..store.checkpoint import is_checkpoint, run_of
 from ..store.records import Json, read_json, read_run
 from ..store.upgrade import FORMAT, data_checksums_of
-from ..task import Task
 
 
 def evaluate_run(
@@ -40,14 +46,16 @@ def evaluate_run(
     run, path_key = run_of(source), "data.test_path" if split == "test" else "data.val_path"
     overrides = [re.sub(r"^data\.path=", f"{path_key}=", override) for override in overrides]
     config, record = read_run(run, overrides)
+    require_secrets(config)
     split = split or (config.eval.splits or ["val"])[0]
+    if has_new_data := any(override.startswith("data.val_path=") for override in overrides) and config.data.val_path:
+        config = config.with_hold_out(HoldOut(config.seed, config.data.val_fraction))
     accelerator = build_accelerator(config.train, config.distributed)
     with fork_rng(accelerator.device), caching_lookups():
         set_seed(config.seed, config.train.deterministic, per_rank=False)
-        if overrides:
-            warn_of_a_new_split(read_run(run)[0], config)
-        has_new_data = any(override.startswith("data.val_path=") for override in overrides)
-        has_changed_data = split == "val" and not has_new_data and _warn_of_changed_data(config, record)
+        has_changed_data = split == "val" and not has_new_data and run_on_main(lambda: _check_val_data(run, config))
+        if (has_new_data or split == "test") and is_main_process():
+            _note_trained_files(read_run(run)[0], config, split)
 
         placement = place_task(config, record["assets"], accelerator)
         task = placement.task
@@ -77,7 +85,10 @@ def evaluate_run(
     ):
         _warn_of_other_scores(scores, summary, weights, is_sampled=evaluator.has_sample)
     if is_main_process():
-        line = {"step": summary.get("step"), "split": split, "weights": weights, "overrides": overrides}
+        if changed := changed_files(run):
+            note(f"these scores are by other code than the run's: {name_files(changed)} changed since")
+        line = {"step": summary.get("step"), "split": split, "weights": weights}
+        line |= {"overrides": list(map(hide_argument, overrides))}
         _record_evaluation(run, {"format": FORMAT, **line, "scores": scores})
     wandb = WandbTracker(config, run, "eval")
     wandb.log(scores)
@@ -85,12 +96,31 @@ def evaluate_run(
     return scores
 
 
-def _warn_of_changed_data(config: Config, record: Json) -> bool:
+def _check_val_data(run: Path, config: Config) -> bool:
+    """Tells whether the run's validation data has changed. Raises if it may now hold what was trained on."""
+    (before, record), now = read_run(run), data_checksums(config.data)
     key = "data.val_path" if config.data.val_path else "data.path"
-    now = run_on_main(lambda: data_checksums(config.data))
-    if has_changed := bool(now[key]) and data_checksums_of(record, config.data, now)[key] != now[key]:
-        warn(f"the content of {key} has changed since training, so these are not the same examples")
+    has_changed = bool(now[key]) and data_checksums_of(record, config.data, now)[key] != now[key]
+    is_own_split = not before.hold_out.by and (before.seed, before.data.val_fraction) != (
+        config.seed,
+        config.data.val_fraction,
+    )
+    has_moved = (has_changed and not before.hold_out.follows_rows) or is_own_split or before.data.val_path
+    if has_moved and not own_source(config, "val") and not config.run.allow_changes:
+        raise UserError(
+            f"the data or its split is not that of {run}, so the hold-out may hold what was trained on. "
+            "Give other data as data.path, to score all of it"
+        )
+    if has_changed:
+        note(f"the content of {key} has changed since training, so these are not the run's own scores")
     return has_changed
+
+
+def _note_trained_files(before: Config, config: Config, split: str) -> None:
+    with suppress(UserError):  # the training data may be gone
+        trained = {file.resolve() for file in files_if_any(split_source(before, "train"))}
+        if shared := [file for file in files_if_any(own_source(config, split)) if file.resolve() in trained]:
+            note(f"the run was trained on {shared[0]}, so these scores are not of new data")
 
 
 def _warn_of_other_scores(scores: dict[str, float], summary: Json, weights: str, is_sampled: bool) -> None:
@@ -135,6 +165,7 @@ def predict_run(
             partial.unlink()
             set_seed(task.config.seed, task.config.train.deterministic, per_rank=False)
             task.to(accelerator.device).predict(source, partial)
+            partial.chmod(partial.stat().st_mode & mode_of_data(source))  # as it quotes its input
 
 
 def export_run(
@@ -142,6 +173,7 @@ def export_run(
 ) -> None:
     """Writes model.safetensors and the task's export into a folder that is new or empty."""
     _require_room(output, output.exists() and (output.is_file() or any(output.iterdir())))
+    output = output.resolve() if output.is_symlink() else output
     chosen = dtype_named(dtype, "--dtype") if dtype else None
     task = load_task(run, weights, overrides)
     with (
@@ -151,22 +183,10 @@ def export_run(
     ):
         (folder := Path(scratch, "export")).mkdir()
         if chosen:
-            _convert(task, chosen)
+            convert_weights(task, chosen)
         save_model(task.exported, folder / "model.safetensors")
         call_export(task, folder)
         folder.rename(output)  # which replaces nothing but an empty folder
-
-
-def _convert(task: Task, dtype: torch.dtype) -> None:
-    for name, tensor in task.state_dict(keep_vars=True).items():
-        if torch.is_tensor(tensor) and tensor.is_floating_point():
-            converted = tensor.data.to(dtype)
-            if (overflows := converted.to_dense().isinf() & tensor.data.to_dense().isfinite()).any():
-                largest = tensor.data.to_dense()[overflows].abs().max().item()
-                raise UserError(
-                    f"--dtype: {name} holds {largest:.3g}, which is too large for {dtype}. Use bf16 or fp32"
-                )
-            tensor.data = converted
 
 
 def _require_room(output: Path, is_taken: bool) -> None:

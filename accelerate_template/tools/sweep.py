@@ -14,25 +14,26 @@ import tempfile
 import time
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..config.loading import flat_values, load_config
-from ..config.schema import Config
+from ..config.loading import Layers, flat_values, load_config, secret_overrides, settings_to_keep
+from ..config.schema import FREE_KEYS, Config
 from ..config.yaml import dump_yaml
 from ..console import say
 from ..data.cache import caching_lookups
-from ..data.paths import is_run
 from ..distributed.stopping import stop_signals
 from ..errors import RunError, UserError
 from ..files import digest
 from ..log.display import format_metrics
-from ..project import project_root
-from ..store.changes import FREE_KEYS, data_checksums
+from ..log.launches import earlier_code
+from ..project import is_run, project_root
+from ..redaction import hide_argument, hide_setting
+from ..store.changes import data_checksums
 from ..store.folder import state_of_folder
-from ..store.records import read_json, read_run
+from ..store.records import read_json, read_run, without_secrets
 from ..task import build_task
 
 MAX_RUNS = 1000
@@ -53,6 +54,9 @@ def run_sweep(
         jobs = plan_sweep(files, overrides)
     root, left = jobs[0].folder.parent, [job for job in jobs if not job.is_finished]
     say(f"{len(jobs)} runs in {root}, {len(left)} of them left to do. To compare them: python report.py {root}")
+    for job in jobs:
+        if job.is_finished and (doubt := earlier_code(job.folder)):
+            say(f"{'finished':>16}  {job.folder.name}  ({doubt})")
     try:
         root.mkdir(parents=True, exist_ok=True)
         if slurm and left:
@@ -79,24 +83,32 @@ def plan_sweep(files: list[str], overrides: list[str]) -> list[SweepRun]:
     """Returns every combination, after each has been checked against its folder and its task has been built once."""
     grid = _read_grid(overrides)
     choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-    configs = [load_config(files, [f"{key}={value}" for key, value in chosen.items()]) for chosen in choices]
+    configs = [load_config(files, _as_overrides(chosen)) for chosen in choices]
     if not configs[0].run.dir:
         raise UserError("a sweep needs run.dir, the folder for its runs")
     if is_run(root := Path(configs[0].run.dir).expanduser()):
         raise UserError(f"run.dir: {root} is a run, and a sweep needs a folder of its own")
-    folders = Folders(root, configs)
+    given = set(Layers([project_root() / "configs" / "default.yaml", *files], _as_overrides(choices[0])).sources)
+    folders = Folders(root, configs, given)
     jobs, built = [], set()
     for chosen, config in zip(choices, configs, strict=True):
         chosen.pop("run.dir", None)
-        folder = folders.choose(config, chosen, [key for key in chosen if len(grid[key]) > 1])
+        public = dict(hide_argument(override).split("=", 1) for override in _as_overrides(chosen))
+        folder = folders.choose(config, public, [key for key in chosen if len(grid[key]) > 1])
+        settings = _as_overrides(chosen | {"run.dir": str(folder)})
+        if is_run(folder):  # whose settings stand where the defaults have changed
+            config = load_config(files, settings)
         config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
         is_finished = state_of_folder(folder, config, data_checksums(config.data)) == "finished"
         if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
             built.add(parts)
             _dry_run(config)
-        settings = [f"{key}={value}" for key, value in (chosen | {"run.dir": str(folder)}).items()]
         jobs.append(SweepRun(folder, [f"--config={file}" for file in files] + settings, config, is_finished))
     return jobs
+
+
+def _as_overrides(chosen: dict[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in chosen.items()]
 
 
 def _read_grid(overrides: list[str]) -> dict[str, list[str]]:
@@ -106,6 +118,8 @@ def _read_grid(overrides: list[str]) -> dict[str, list[str]]:
         values = [text] if key == "run.dir" else split_values(text)
         if not equals or key in grid or len(set(values)) < len(values) or (len(values) > 1 and "" in values):
             raise UserError(f"expected each key once, as key=a,b with different values, but got {override!r}")
+        if len({hide_setting(key, value) for value in values}) < len(values):
+            raise UserError(f"{key} is a secret, and runs that differ only in that are the same run")
         grid[key] = values
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise UserError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
@@ -127,30 +141,37 @@ def _dry_run(config: Config) -> None:
 class Folders:
     """Finds each run's folder: the one that has its settings already, or a new one that is named for them."""
 
-    def __init__(self, root: Path, configs: list[Config]) -> None:
+    def __init__(self, root: Path, configs: list[Config], given: set[str]) -> None:
+        """A run is also known by the `given` keys alone, since it keeps its own value of the others."""
         self.root = root
         first, *others = (flat_values(config) for config in configs)
         self.swept = {key for other in others for key in first if other.get(key) != first[key]}
         self.by_settings: dict[str, Path] = {}
-        self.existing: set[Path] = set()
+        self.existing: dict[Path, dict[str, Any]] = {}
         found = sorted(root / name for name in glob.glob("*/", root_dir=root))
         for folder in sorted(found, key=lambda run: read_json(run / "summary.json").get("status") != "finished"):
             with suppress(UserError, OSError):
-                self.by_settings.setdefault(self._settings(read_run(folder)[0]), folder)
-                self.existing.add(folder)
-        self.wanted = {self.by_settings.get(self._settings(config)) for config in configs}
+                self.existing[folder] = flat_values(read_run(folder)[0])
+                self.by_settings.setdefault(self._settings(self.existing[folder]), folder)
+        for folder, values in self.existing.items():
+            kept = settings_to_keep(configs[0], given, values)
+            if not any(f"{key}=" in folder.name for key in kept):  # as in an earlier sweep over that key
+                as_new = {key: value for key, value in values.items() if key not in kept}
+                self.by_settings.setdefault(
+                    self._settings(as_new | {key: first[key] for key in kept.keys() & first}), folder
+                )
+        self.wanted = {self.by_settings.get(self._settings(flat_values(config))) for config in configs}
 
     def choose(self, config: Config, chosen: dict[str, str], swept: list[str]) -> Path:
-        if known := self.by_settings.pop(self._settings(config), None):
+        if known := self.by_settings.pop(self._settings(flat_values(config)), None):
             return known
         folder = self.root / _name({key: chosen[key] for key in swept})
         if folder in self.wanted or (folder in self.existing and not config.run.allow_changes):
             return self.root / _name(chosen)  # which tells it from the run that has the short name
         return folder
 
-    def _settings(self, config: Config) -> str:
+    def _settings(self, values: dict[str, Any]) -> str:
         """Returns a checksum of what decides the result, and of what else this sweep varies."""
-        values = flat_values(config)
         return digest(
             {key: value for key, value in values.items() if key in self.swept or not key.startswith(FREE_KEYS)}
         )
@@ -233,13 +254,16 @@ def _report(job: SweepRun, exit_status: int, place: str) -> bool:
 
 
 def submit_array(jobs: list[SweepRun], at_once: int | None, processes: int = 1) -> None:
+    if len({tuple(secret_overrides(job.config)) for job in jobs}) > 1:
+        raise UserError("--slurm: a setting that holds a secret must be the same in all runs")
     configs = Path(tempfile.mkdtemp(prefix=".array-", dir=jobs[0].folder.parent)).resolve()
     for index, job in enumerate(jobs):
-        (configs / f"{index}.yaml").write_text(dump_yaml(job.config.model_dump(mode="json")), encoding="utf-8")
+        (configs / f"{index}.yaml").write_text(dump_yaml(without_secrets(job.config)), encoding="utf-8")
     flags = [f"--array=0-{len(jobs) - 1}" + (f"%{at_once}" if at_once else "")]
     flags += [f"--ntasks={processes}"] if processes > 1 else []
     try:
         env = os.environ | {"SWEEP_CONFIGS": str(configs)}
-        subprocess.run(["sbatch", *flags, str(project_root() / "slurm" / "train.sbatch")], env=env, check=True)
+        script = str(project_root() / "slurm" / "train.sbatch")
+        subprocess.run(["sbatch", *flags, script, *secret_overrides(jobs[0].config)], env=env, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise UserError(f"--slurm: cannot submit the array: {error}") from None
+        raise UserError(f"--slurm: cannot submit the array: {getattr(error, 'strerror', 'sbatch failed')}") from None

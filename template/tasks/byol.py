@@ -43,7 +43,7 @@ def head(before: int, hidden: int, after: int) -> nn.Module:
 
 class ByolTask(Task):
     class Config(Section):
-        size: int | None = Field(None, ge=1, description="The side that images are cut to. Unset: theirs, up to 64.")
+        size: int | None = Field(None, ge=1, description="The side that images are scaled to. Unset: theirs, up to 64.")
         features: int = Field(256, ge=1, description="The encoder's outputs.")
         smallest_crop: float = Field(0.6, gt=0, le=1, description="As a share of the side.")
         target_decay: float = Field(0.98, ge=0, le=1, description="The target's first decay; it rises to 1.")

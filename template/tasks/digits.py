@@ -24,9 +24,9 @@ class Digits(Task):
 
     def dataset(self, split: str) -> Any:
         """Any torch Dataset will do. `Arrays` is the fastest for what fits in memory."""
-        file = find_files(split_source(self.config, split))[0]  # data.path, data.val_path or data.test_path
-        table = np.loadtxt(file, np.float32, delimiter=",", skiprows=1)
-        table = table[split_mask(self.config, split, len(table))]  # without data.val_path, a share is held out
+        files = find_files(split_source(self.config, split))  # of data.path, data.val_path or data.test_path
+        table = np.concatenate([np.loadtxt(file, np.float32, delimiter=",", skiprows=1, ndmin=2) for file in files])
+        table = table[split_mask(self.config, split, table[:, :-1])]  # without data.val_path, some inputs are held out
         return Arrays(pixels=table[:, :-1] / 8 - 1, label=table[:, -1].astype(np.int64))
 
     def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, Mean]:

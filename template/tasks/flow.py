@@ -30,7 +30,7 @@ class Noised:
 
 class FlowTask(Task):
     class Config(Section):
-        size: int | None = Field(None, ge=1, description="The side that images are cut to. Unset: theirs, up to 64.")
+        size: int | None = Field(None, ge=1, description="The side that images are scaled to. Unset: theirs, up to 64.")
         samples: int = Field(10, ge=1, description="Of each class, in the grid that an evaluation draws.")
         sampling_steps: int = Field(20, ge=1, description="Euler steps from noise to a picture.")
 

@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024): a language model learns from a reward that you write."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from accelerate_template import Collect, Mean, Rollouts, RunError, derive_seed, warn
+from accelerate_template import Collect, Mean, Rollouts, RunError, UserError, derive_seed, warn
 from accelerate_template.chat import losses
 from accelerate_template.chat.examples import Example
 from accelerate_template.chat.prompts import Prompt, call_reward, find_reward, load_prompts
@@ -20,7 +21,10 @@ NO_SIGNAL = "every group has had equal rewards, so nothing is learnt. Check task
 
 def only_the_answer(completion: str, row: dict[str, Any]) -> float:
     """An example of a reward. It is 1 for just the column `answer`, and falls with each character beside it."""
-    answer, said = str(row["answer"]).lower(), completion.strip().lower()
+    answer = "" if row["answer"] is None else str(row["answer"])
+    if not (answer := re.sub(r"^(-?\d+)\.0+$", r"\1", answer.strip().lower())):  # tables write 42 as 42.0
+        raise UserError("the row has no answer")
+    said = completion.strip().lower()
     return len(answer) / len(said) if answer in said else 0.0
 
 
@@ -47,6 +51,8 @@ class GRPO(ChatTask):
     def dataset(self, split: str) -> Any:
         self.reward = find_reward(self.settings.reward)
         prompts = load_prompts(self, split, self.settings.max_new_tokens)
+        for prompt in prompts if self.reward is only_the_answer else ():  # so that a row without one shows now
+            call_reward(self.reward, "", prompt)
         if split != "train":
             return prompts
         return Rollouts(lambda number: self.collect(prompts, number), self.settings.epochs)

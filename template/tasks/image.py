@@ -39,7 +39,7 @@ class Augmented:
 
 class ImageTask(Task):
     class Config(Section):
-        size: int | None = Field(None, ge=1, description="The side that images are cut to. Unset: theirs, up to 64.")
+        size: int | None = Field(None, ge=1, description="The side that images are scaled to. Unset: theirs, up to 64.")
         shift: float = Field(0.04, ge=0, le=1, description="Shift images by up to this share of their side.")
         flip: bool = Field(False, description="Mirror half of the images.")
         smoothing: float = Field(0.1, ge=0, lt=1, description="Label smoothing at the start; it falls to 0.")

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from ..muon import Muon
 from ..utils import LerpFloat
 from accelerate_template import Mean, Section, Task, blocks, build_optimizer, split_source, write_rows
+from accelerate_template.data.hold_out import start_of_hold_out
+from accelerate_template.data.parts import own_source
 from accelerate_template.readers import text
 from accelerate_template.readers.cache import cached, remark
 from accelerate_template.readers.records import Source
@@ -47,10 +49,11 @@ class LanguageModelTask(Task):
         sample_length: int = Field(200, ge=0, description="Tokens to sample at each evaluation.")
 
     prepared_from = ("task.tokenizer",)
+    has_private_text = True  # a sample may repeat what it has read
 
     @cached_property
     def path(self) -> str:
-        return self.config.data.path or text.python_manual()
+        return split_source(self.config, "train") or text.python_manual()
 
     def prepare(self) -> dict[str, Any]:
         return self._vocabulary() | {"most_held_out": MOST_HELD_OUT}
@@ -71,15 +74,16 @@ class LanguageModelTask(Task):
 
     @cached_property
     def stream(self) -> Stream:
-        config = self.config.model_copy(update={"data": self.config.data.model_copy(update={"path": self.path})})
+        data = self.config.data.model_copy(update={"path": self.config.data.path or self.path})
+        config = self.config.model_copy(update={"data": data})
         return Stream(
             config, lambda rows: self._windows(self.tokenizer.encode(self._join(rows)), "train"), [self.settings.column]
         )
 
     def dataset(self, split: str) -> Any:
-        """Without data.val_path, the end of the text is held out; of a stream, its start."""
-        data = self.config.data
-        if split != "train" and (split != "val" or data.val_path):
+        """Without validation data, the end of the text is held out; of a stream, a part of its first block."""
+        data, has_val = self.config.data, bool(own_source(self.config, "val"))
+        if split != "train" and (split != "val" or has_val):
             path = str(split_source(self.config, split))
             return self._windows(text.load_tokens(path, self.settings.column, self.tokenizer), split)
         if data.streaming and split == "train":
@@ -87,7 +91,7 @@ class LanguageModelTask(Task):
         if data.streaming:
             return self._windows(self.tokenizer.encode(self._join(self.stream.validation_rows())), split)
         tokens = text.load_tokens(self.path, self.settings.column, self.tokenizer)
-        cut = len(tokens) if data.val_path else int(len(tokens) * (1 - data.val_fraction))
+        cut = len(tokens) if has_val else start_of_hold_out(self.config, len(tokens))
         if len(tokens) - cut > (most := self.assets.get("most_held_out", len(tokens))):
             remark(f"only the last {most:,} tokens are held out. To evaluate on more, use data.val_path")
             cut = len(tokens) - most

@@ -23,9 +23,10 @@ from accelerate_template import (
     write_rows,
 )
 from accelerate_template.readers.cache import cached, remark
+from accelerate_template.readers.labels import require_known_classes
 from accelerate_template.readers.totals import TOTAL
 from accelerate_template.tables import encoding
-from accelerate_template.tables.columns import fit
+from accelerate_template.tables.columns import find_inputs, fit
 from accelerate_template.tables.noise import unexplained_share
 from accelerate_template.tables.reading import Table
 
@@ -47,9 +48,11 @@ class TableTask(Task):
 
     def prepare(self) -> dict[str, Any]:
         data = self.config.data
-        table = Table(data.path, [data.target], with_totals=False)
-        key = [table.key, self.config.seed, data.val_fraction, bool(data.val_path), self.config.task]
-        rows = split_mask(self.config, "train", table.length)
+        table = Table(split_source(self.config, "train"), [data.target], with_totals=False, inner_totals=True)
+        key = [table.key, data.target, self.config.task]
+        inputs = cached([key, "inputs"], lambda _: find_inputs(table.chunks(), data.target, self.settings))[1]
+        rows = split_mask(self.config, "train", encoding.input_digests(table, {"inputs": inputs}))
+        key.append(np.packbits(rows).tobytes())
         fitted = cached(key, lambda _: fit(table.chunks(rows), data.target, self.settings))[1]
         _describe(table, fitted)
         count, noise = int(rows.sum()), 1.0
@@ -58,7 +61,7 @@ class TableTask(Task):
             batch = arrays[np.arange(len(arrays))]
             share = unexplained_share(encoding.to_matrix(batch, encoding.one_hot_width(fitted)), batch["target"])
             noise = round(min(1, max(2 * share, count / FEW_ROWS)), 3)
-        return fitted | {"rows": count, "noise": noise, "with_totals": False}
+        return fitted | {"rows": count, "noise": noise, "with_totals": False, "inputs": inputs}
 
     def build_model(self, **arguments: Any) -> Any:
         self.classes, self.width = self.assets["target"].get("classes"), encoding.one_hot_width(self.assets)
@@ -66,8 +69,15 @@ class TableTask(Task):
         return super().build_model(in_features=encoding.in_features(self.assets), out_features=self.outputs)
 
     def dataset(self, split: str) -> Arrays:
-        table = Table(split_source(self.config, split), [self.config.data.target], self.assets.get("with_totals", True))
-        arrays, notes = encoding.encode(table, split_mask(self.config, split, table.length), self.assets)
+        # Runs of earlier releases lack some of the assets.
+        with_totals, inner_totals = self.assets.get("with_totals", True), "inputs" in self.assets
+        table = Table(
+            split_source(self.config, split), [self.config.data.target], with_totals, inner_totals=inner_totals
+        )
+        rows = split_mask(self.config, split, encoding.input_digests(table, self.assets))
+        arrays, notes = encoding.encode(table, rows, self.assets)
+        if split == "train" and self.classes:
+            require_known_classes(self.config, int((arrays.arrays["target"] == encoding.UNSEEN).sum()))
         for note in notes:
             remark(note)
         return arrays

@@ -1,18 +1,17 @@
 """No text of a row is dropped or invented without a word."""
 
 import csv
+import functools
 import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.chats import chat, shown, task_for
+from tests.support.chats import chat, pair_shown, shown, task_for
 
 from accelerate_template import UserError
-from accelerate_template.chat.datasets import encode_preference
 from accelerate_template.chat.examples import marked
-from accelerate_template.readers.records import Record
 
 
 def call(name, **arguments):
@@ -46,11 +45,7 @@ def test_a_column_that_is_not_used_is_named_also_from_the_cache(record, more, to
 @pytest.mark.parametrize(
     ("style", "record", "told"),
     [
-        (
-            "reasoning",
-            chat("a", "<think>Hm</think>b", "c", "<think>So</think>d"),
-            "in 3 turns of the assistant. If it hides",
-        ),
+        ("reasoning", chat("a", "<think>Hm</think>b", "c", "<think>So</think>d"), None),
         (
             "qwen",
             {"messages": [{"role": "assistant", "content": "b", "reasoning_content": "Hm"}]},
@@ -112,10 +107,7 @@ def test_a_run_of_the_first_release_warns_that_it_cuts_otherwise(tmp_path, capsy
 def test_preferences_in_each_form_train_on_the_answers_alone(tmp_path):
     task = task_for(tmp_path, "task.max_length=48")
 
-    def pair(**cells):
-        examples = encode_preference(task.encoder, Record("file", "line", 1, cells), "chosen", "rejected")
-        return ["".join(marked(example, task.tokenizer)) for example in examples]
-
+    pair = functools.partial(pair_shown, task)
     assert pair(prompt="a", chosen="b", rejected="c") == ["a[[b</s>]]", "a[[c</s>]]"]
     good, bad = chat("a", "b")["messages"], chat("a", "c")["messages"]
     expected = [f"<start>user\na<end>\n<start>assistant\n[[{answer}<end>]]\n" for answer in "bc"]
@@ -123,6 +115,6 @@ def test_preferences_in_each_form_train_on_the_answers_alone(tmp_path):
     assert pair(prompt="a", chosen=good, rejected=bad) == pair(chosen=good, rejected=bad) == expected
     assert pair(prompt=json.dumps(good[:1]), chosen="b", rejected="c") == expected
     long, short = pair(prompt="0123456789" * 4, chosen="b" * 40, rejected="c")
-    assert long.partition("[[")[0] == short.partition("[[")[0] == ("0123456789" * 4)[-24:]
+    assert long.partition("[[")[0] == short.partition("[[")[0] == "012345" + "456789"
     with pytest.raises(UserError, match="line 1: rejected is missing"):
         pair(prompt="a", chosen="b", rejected=None)

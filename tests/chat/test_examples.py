@@ -23,7 +23,6 @@ def trained_parts(task, cells):
     [
         ("llama", ["<think>Hm</think>Hello<eot>", "<think>So</think>Bye<eot>"]),
         ("qwen", ["<think>Hm</think>Hello<end>", "<think>So</think>Bye<end>"]),
-        ("reasoning", ["Hello<end>", "<think>So</think>Bye<end>"]),
         ("gemma", ["<think>Hm</think>Hello<end>", "<think>So</think>Bye<end>"]),
         ("mistral", [" <think>Hm</think>Hello</s>", " <think>So</think>Bye</s>"]),
         ("plain", [" <think>Hm</think>Hello\n\n", " <think>So</think>Bye\n\n"]),
@@ -83,7 +82,7 @@ def test_a_run_on_chats_asks_a_bare_prompt_as_a_user_would(tmp_path, capsys):
         ({"prompt": "a", "response": None}, "line 3: response is missing"),
         ({"prompt": "a", "response": float("nan")}, "line 3: response is missing"),
         ({"messages": [{"role": "user", "content": float("nan")}]}, "line 3, message 1: the content is missing"),
-        ({"prompt": "a", "response": ["b"]}, "line 3: response should be text"),
+        ({"prompt": "a", "response": ["b"]}, "line 3: response should be a list of messages"),
     ],
 )
 def test_a_bad_row_is_named(record, cause, tmp_path):

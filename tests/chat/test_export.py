@@ -4,15 +4,18 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import train as train_py
 from tests.launching import command, curve, summary
-from tests.support.chats import TEMPLATES, chat, loss_by_hand, settings_for, sums, write_lines
+from tests.support.chats import FINETUNE, SPECIAL, TEMPLATES, chat, loss_by_hand, settings_for, sums, write_lines
+from tests.support.launches import FSDP, as_if_large, train_here
 
-from accelerate_template import export_run, load_config
+from accelerate_template import export_run, get_param_count, load_config, load_task
 from accelerate_template.chat import export, models
 from accelerate_template.errors import ExportError
+from accelerate_template.model.exports import save_whole_model
 
 
 def finetune(run, *settings):
@@ -31,7 +34,10 @@ def with_a_new_template(tmp_path, *more):
 
 @pytest.mark.slow
 def test_a_model_that_learnt_a_new_end_mark_stops_at_it(run, tmp_path):
-    finetune(run, *with_a_new_template(tmp_path, "train.steps=60", "eval.every=60"))
+    finetune(
+        run,
+        *with_a_new_template(tmp_path, "train.steps=60", "eval.every=60", f"data.val_path={tmp_path / 'chats.jsonl'}"),
+    )
     model, tokenizer = opened(run / "pretrained")
     prompt = tokenizer.apply_chat_template(chat("cd")["messages"], add_generation_prompt=True, return_tensors="pt")
     answer = model.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
@@ -40,8 +46,8 @@ def test_a_model_that_learnt_a_new_end_mark_stops_at_it(run, tmp_path):
 
 @pytest.mark.slow
 def test_what_would_not_stop_is_told_before_training(run, tmp_path, capsys):
-    finetune(run, *with_a_new_template(tmp_path, "task.lora_rank=2", "train.steps=1"))
-    assert "does not stop at <eot>" in capsys.readouterr().err
+    finetune(run, *with_a_new_template(tmp_path, "task.lora_rank=2", "task.lora_merge=false", "train.steps=1"))
+    assert "or it will not stop" in capsys.readouterr().err
     finetune(tmp_path / "plain", *settings_for(tmp_path, "train.steps=1", style="plain"))
     assert "ends a turn with no special token" in capsys.readouterr().err
 
@@ -93,7 +99,7 @@ def test_activations_that_overflow_fp16_are_found(run, tmp_path):
     with torch.no_grad():
         for weight in model.model.layers[0].mlp.parameters():
             weight *= 1e4
-    export.save_whole_model(model, tmp_path / "base")
+    save_whole_model(model, tmp_path / "base")
     finetune(run, *settings)
     with pytest.raises(ExportError, match="by nan"):
         export_run(run, tmp_path / "out", dtype="fp16")
@@ -105,3 +111,50 @@ def test_a_merge_onto_a_full_disk_is_one_line(run, tmp_path):
     limited = ["bash", "-c", 'ulimit -f 60; exec python export.py "$@"', "-"]
     command(*limited, run, "task.lora_merge=true", "--output", tmp_path / "out").refused("cannot write", status=1)
     assert not (tmp_path / "out").exists() and json.loads((run / "pretrained/adapter_config.json").read_text())
+
+
+@pytest.mark.slow
+def test_an_export_in_bf16_keeps_in_fp32_what_transformers_does(run, tmp_path):
+    moe = {"moe_intermediate_size": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
+    settings = settings_for(tmp_path, "train.steps=1", "task.samples=0", architecture="glm4_moe", head_dim=8, **moe)
+    train_here(run, *settings, files=["configs/finetune.yaml"])
+    export_run(run, tmp_path / "out", dtype="bf16")
+    theirs = AutoModelForCausalLM.from_pretrained(run / "pretrained", dtype=torch.bfloat16)
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours, expected = (load_file(tmp_path / name / "model.safetensors") for name in ("out/pretrained", "theirs"))
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    assert {tensor.dtype for tensor in ours.values()} == {torch.float32, torch.bfloat16}
+
+
+@pytest.mark.slow
+def test_lora_with_a_new_end_mark_is_merged_so_that_it_stops(run, tmp_path, capsys):
+    train_here(
+        run,
+        *settings_for(tmp_path, "task.lora_rank=2", "train.steps=1", style="llama"),
+        files=["configs/finetune.yaml"],
+    )
+    stops = AutoModelForCausalLM.from_pretrained(run / "pretrained").generation_config.eos_token_id
+    assert not (run / "pretrained/adapter_config.json").exists() and SPECIAL.index("<eot>") in stops
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_tasks_own_model_of_transformers_is_exported_for_it_also_through_a_link(run, tmp_path):
+    train_here(run, "task._target_=tests.support.awkward.AroundT5", "data.path=null", "train.steps=2")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "empty")
+    export_run(run, tmp_path / "link")
+    trained = load_task(run).model
+    for folder in (run / "pretrained", tmp_path / "empty/pretrained"):
+        torch.testing.assert_close(AutoModelForSeq2SeqLM.from_pretrained(folder).state_dict(), trained.state_dict())
+        assert (folder / "model.safetensors").stat().st_size < 1.1 * 4 * get_param_count(trained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["task.lora_rank=2"], ["task.lora_rank=2", "task.lora_merge=true"]])
+def test_a_large_models_export_is_checked_from_its_file(more, run, tmp_path):
+    words = ["train.py", FINETUNE, *settings_for(tmp_path, "train.steps=1", "task.samples=0", *more), FSDP]
+    told = as_if_large(*words, f"run.dir={run}", processes=2, env={"SPOIL_EXPORT": "1"})
+    assert "the export is dropped" in told.err and not (run / "pretrained").exists()
+    as_if_large(*words, f"run.dir={tmp_path / 'sound'}", processes=2).ok()
+    assert (tmp_path / "sound/pretrained").exists()

@@ -26,7 +26,7 @@ def test_the_loss_and_gradients_are_those_of_the_plain_padded_forward(architectu
 
 
 def test_next_to_no_padding_reaches_the_model(tmp_path):
-    task, seen = task_for(tmp_path), []
+    task, seen = task_for(tmp_path, f"data.val_path={tmp_path / 'chats.jsonl'}", records=sums(32)), []
     task(batch := task.collate(list(task.dataset("train"))))
     task.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     task(batch)

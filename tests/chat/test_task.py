@@ -22,12 +22,13 @@ from tests.support.chats import (
 )
 
 from accelerate_template import load_task
+from accelerate_template.readers.records import Record
 
 
-def test_a_cut_leaves_the_prompt_half_and_predict_has_the_same_limits(tmp_path, monkeypatch):
-    task = task_for(tmp_path, "task.max_length=16")
-    assert shown(task, {"prompt": "0123456789", "response": "abcdefghijklmnopq"}) == "23456789[[abcdefgh]]"
-    assert shown(task, {"prompt": "abcdefghijklmnopq", "response": "1"}) == "defghijklmnopq[[1</s>]]"
+def test_a_prompt_gives_way_to_its_answer_and_in_predict_only_if_it_must(tmp_path, monkeypatch):
+    task = task_for(tmp_path, "task.max_length=16", records=[{"prompt": "a", "response": "b"}])
+    assert shown(task, {"prompt": "0123456789", "response": "abcdefghijklmnopq"}) == "0189[[abcdefghijkl]]"
+    assert shown(task, {"prompt": "abcdefghijklmnopq", "response": "1"}) == "abcdefgklmnopq[[1</s>]]"
     for prompt, needed, tried in [(14, 2, [(14, 2)]), (2, 14, [(2, 14)]), (30, 8, [(15, 1), (14, 2), (8, 8)])]:
         calls = []
 
@@ -36,7 +37,7 @@ def test_a_cut_leaves_the_prompt_half_and_predict_has_the_same_limits(tmp_path, 
             return [[task.tokenizer.eos_token_id if room >= needed else 9]]
 
         monkeypatch.setattr(task, "generate", generate)
-        task.answer([9] * prompt)
+        task.answer(Record("file", "line", 1, {"prompt": "q" * prompt}))
         assert calls == tried
 
 

@@ -1,3 +1,5 @@
+import json
+
 import datasets
 import numpy as np
 import pytest
@@ -51,15 +53,15 @@ def test_what_is_read_and_what_is_skipped_is_counted(tmp_path, capsys):
         ["2023/cat/a.png", "2024/dog/a.png"],
         ["all/cat/tabby/a.png", "all/cat/manx/a.png", "all/dog/pug/a.png"],
         ["north/cat/a.png", "north/dog/a.png", "south/cat/a.png"],
-        ["train/cat/a.png", "test/dog/a.png"],
-        ["training_set/cat/a.png", "seg_test/dog/a.png"],
+        ["train/cat/a.png", "train/dog/a.png", "test/cow/a.png"],
+        ["training_set/cat/a.png", "training_set/dog/a.png", "seg_test/cow/a.png"],
         ["train/cat/a.png", "train/dog/a.png", "test/a.png"],
         ["cat/a.png", "dog/a.png", "preview.png"],
     ],
 )
 def test_the_classes_are_the_folders_that_a_person_would_name(names, tmp_path, capsys):
     assert classes_of(folder_of(tmp_path, *names)) == ["cat", "dog"]
-    assert ("merged" in capsys.readouterr().out) == any(map(names[1].startswith, ["test", "seg_test"]))
+    assert ("are kept apart" in capsys.readouterr().out) == ("test" in names[-1])
 
 
 def test_another_level_can_be_chosen_and_a_runs_classes_decide(tmp_path):
@@ -84,3 +86,29 @@ def test_renamed_files_get_their_new_names(tmp_path):
     images.load_images(folder_of(tmp_path, "old.png"), "label", GREY)
     (tmp_path / "old.png").rename(tmp_path / "new.png")
     assert images.load_images(str(tmp_path), "label", GREY)[2] == [str(tmp_path / "new.png")]
+
+
+def test_a_wide_picture_is_scaled_whole(tmp_path):
+    for label, columns in [("left", slice(4)), ("right", slice(-4, None))]:
+        (pixels := np.zeros((16, 32), np.uint8))[:, columns] = 255
+        (tmp_path / label).mkdir()
+        Image.fromarray(pixels).save(tmp_path / label / "0.png")
+    config = load_config(["configs/image.yaml"], [f"data.path={tmp_path}"])
+    (left, right), *_ = images.load_images(str(tmp_path), None, images.survey(config, None))
+    assert left[0, :, 0].min() == right[0, :, -1].min() == 255
+    assert not images.load_images(str(tmp_path), None, images.survey(config, None, crop=True))[0].any()
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
+def test_a_metadata_file_gives_the_labels(name, tmp_path):
+    labels = {f"{('monday', 'friday', 'sunday')[n % 3]}/{n}.png": ("dark", "light")[n % 2] for n in range(6)}
+    for file, label in labels.items():
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        Image.new("L", (4, 4), 255 * (label == "light")).save(tmp_path / file)
+    as_json = [json.dumps({"file_name": file, "label": label}) for file, label in labels.items()]
+    (tmp_path / name).write_text(
+        "\n".join(as_json if "json" in name else ["File_Name;Label", *map(";".join, labels.items())])
+    )
+    assets = images.survey(load_config(["configs/image.yaml"], [f"data.path={tmp_path}"]), None)
+    pixels, found, _ = images.load_images(str(tmp_path), "label", assets)
+    assert assets["classes"] == ["dark", "light"] and found == ["light" if each.any() else "dark" for each in pixels]

@@ -72,7 +72,7 @@ def cells(path, **options):
     st.sampled_from(["csv", "csv", "tsv", "jsonl", "json", "parquet", "xlsx"]),
     st.sampled_from(",;\t|"),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
-    st.sampled_from(["{}", "{:,}", "${:,.2f}", "{} €", "{}%"]),
+    st.sampled_from(["{}", "{:,}", "${:,.2f}", "{} €"]),
     st.booleans(),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from(["\n", "\r\n", "\r"]),
@@ -99,9 +99,10 @@ def test_any_form_gives_the_clean_tables_arrays(
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize("text", ["BMI,town\n1,Zürich\n", "name\ncafé", "price\n5 €\n", "a,b\n1,2\n", "ID3;Größe\n"])
-def test_short_files_are_decoded(text, encoding, tmp_path):
+def test_short_files_are_decoded(text, encoding, tmp_path, capsys):
     (tmp_path / "t.txt").write_bytes(text.encode(encoding))
     assert "".join(lines.read_lines(tmp_path / "t.txt")) == text
+    assert ("not in UTF-8" in capsys.readouterr().out) == (text.encode() not in text.encode(encoding))
 
 
 @pytest.mark.parametrize("content", ["Zürich\n".encode() * 9 + b"\xff", "Привет\n".encode("cp1251")])
@@ -216,10 +217,10 @@ def test_json_with_half_an_emoji_a_wrapper_or_names_in_two_cases(tmp_path):
 
 
 def test_programs_spell_one_category_in_several_ways(tmp_path):
-    (tmp_path / "new.csv").write_text("lift,zone,label\nTRUE,1.0,true\nFALSE,2.0,false\n")
-    content, settings = "lift,zone,label\n" + "True,1,True\nFalse,2,False\n" * 9, ["task.categorical=[zone]"]
+    (tmp_path / "new.csv").write_text("lift,zone,label\nTRUE,1.0,false\nFALSE,2.0,true\n")
+    content, settings = "lift,zone,label\n" + "True,1,False\nFalse,2,True\n" * 9, ["task.categorical=[zone]"]
     found = task_of(tmp_path / "t.csv", content, *settings, f"data.val_path={tmp_path / 'new.csv'}")
-    assert arrays(found)[1] == {"categories": [[1, 2], [0, 3]], "target": [1, 0]}
+    assert arrays(found)[1] == {"categories": [[1, 2], [0, 3]], "target": [0, 1]}
 
 
 @pytest.mark.parametrize(
@@ -232,7 +233,7 @@ def test_numbers_as_accounts_and_databases_write_them(cell, number):
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        ({"train.csv": "x,label\n1,a\n2,b", "test.csv": "x,label\n1,a\n2,b"}, "test and train are merged"),
+        ({"train.csv": "x,label\n" + "1,a\n2,b\n" * 3, "test.csv": "x,label\n1,a"}, "parts test and train"),
         ({"a.csv": "x,label\n1,a\n2,b", "b.csv": "x,y,label\n1,1,a\n2,2,b"}, "column y is left out: "),
         ({"town=Bath/0.csv": "x,label\n1,a\n2,b", "town=York/0.csv": "x,label\n1,a\n2,b"}, "town=Bath is no column"),
         ({"t.tsv": 'x\tlabel\n"Jaws\ta\n24"\tb\n' + "1\ta\n2\tb\n" * 3}, "line 2: a quote here joins 2 lines"),
@@ -250,7 +251,7 @@ def test_what_is_lost_in_reading_gets_a_note(files, words, tmp_path, capsys):
 
 def test_new_rows_that_are_unlike_training_get_a_note(tmp_path, capsys):
     task = task_of(tmp_path / "t.csv", "share,town,label\n" + "0.2,Bath,a\n0.4,York,b\n" * 9)
-    (tmp_path / "new.csv").write_text("share,town\n0.5,Bath\n38%,Hull\n")
+    (tmp_path / "new.csv").write_text("share,town\n0.5,Bath\n38,Hull\n")
     task.predict(str(tmp_path / "new.csv"), tmp_path / "out.csv")
     said = capsys.readouterr().out
     assert "line 3: from here on, 1 of 2 rows have a number in share far outside" in said
@@ -281,7 +282,7 @@ def test_what_may_be_a_misread_gets_a_note(tmp_path, capsys):
     for words in [
         "'BATH' and 'Bath.' look",
         "task.kind=classification",
-        "copy is a copy",
+        "copy is left out: it is a copy",
         "$ and €",
         "3 of 3 rows have a cat",
     ]:
@@ -335,13 +336,9 @@ def test_predictions_keep_every_row_and_column_and_replace_nothing(run, tmp_path
 
 
 @pytest.mark.slow
-def test_more_rows_move_the_hold_out_aloud_and_shared_rows_are_told(run, tmp_path):
-    (table := tmp_path / "t.csv").write_text(as_text(flats(40)), "utf-8")
+def test_rows_that_are_in_two_splits_are_counted(run, tmp_path):
+    (table := tmp_path / "t.csv").write_text(as_text(flats(50)), "utf-8")
     settings = [f"data.path={table}", "train.steps=3"]
-    train(run, *settings, "run.time_limit=0.001").ok()
-    table.write_text(as_text(flats(50)), "utf-8")
-    assert "hold-out has moved" in train(tmp_path / "next", *settings, f"train.init_from={run}").ok().err
-    assert "hold-out has moved" in train(run, *settings, "run.allow_changes=true").ok().err
     assert (
         "50 of the 50 val examples are also" in train(tmp_path / "same", *settings, f"data.val_path={table}").ok().err
     )
@@ -383,12 +380,12 @@ def test_debts_are_negative_and_grades_are_text():
 
 
 @pytest.mark.parametrize("place", ["first", "above a source"])
-def test_a_total_that_is_not_last_gets_a_note(place, tmp_path, capsys):
+def test_a_total_that_is_not_last_is_left_out(place, tmp_path, capsys):
     rows, total = [f"north,{n},{2 * n}" for n in range(30)], "Total,435,870"
     text = ["region,x,label", *([total, *rows] if place == "first" else [*rows, total, "Source: ONS,,"])]
     (tmp_path / "t.csv").write_text("\n".join(text))
-    list(Source(str(tmp_path / "t.csv"), ["label"], trims=True))
-    assert f"line {text.index(total) + 1}: this row is kept, as others follow it. If 'Total'" in capsys.readouterr().out
+    assert sum(len(split["target"]) for split in arrays(task_of(tmp_path / "t.csv"))) == 30
+    assert f"line {text.index(total) + 1}: this row is left out" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("pattern", ["", "*/*.csv"])

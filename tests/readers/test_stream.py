@@ -15,12 +15,13 @@ def test_a_stream_resumed_three_times_gives_the_batches_of_an_unbroken_one(tmp_p
         draws = list(itertools.islice(Stream(config).draws(8, position), count))
         return [source[int(i)]["n"] for source, indices, *_ in draws for i in indices], json.dumps(draws[-1][2])
 
+    held = {row["n"] for row in Stream(config).validation_rows()}
     unbroken, resumed, position = take(30)[0], [], "null"
     for count in (4, 1, 13, 12):
         numbers, position = take(count, json.loads(position))
         resumed += numbers
     assert resumed == unbroken and unbroken[:96] != unbroken[96:192] != sorted(unbroken[96:192])
-    assert sorted(unbroken[:96]) == sorted(unbroken[96:192]) == list(range(4, 100))  # 4 are held out
+    assert sorted(unbroken[:96]) == sorted(unbroken[96:192]) == sorted(set(range(100)) - held) and len(held) == 4
 
     stream, opened, shard = Stream(config), [], Source.shard
     monkeypatch.setattr(Source, "shard", lambda self, index: opened.append(index) or shard(self, index))

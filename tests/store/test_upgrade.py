@@ -1,6 +1,7 @@
 """What each release stored opens, and ends as it did then."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -68,8 +69,10 @@ def test_a_run_folder_of_format_1_opens_and_continues(run, tmp_path):
     found = json.loads(script("eval.py", run).ok().out)
     assert found["val/loss"] == pytest.approx(summary(run)["metrics"]["val/loss"], rel=1e-5)
     train(run, *settings).ok()
-    train(tmp_path / "unbroken", settings[0], "run.time_limit=null").ok()
-    assert_close(run, tmp_path / "unbroken", 1e-4)
+    # Without a checkpoint, a replay trains from the start, as an unbroken run would.
+    shutil.rmtree(run / "checkpoints"), shutil.rmtree(run / "best")
+    replayed = train(run, *settings, f"run.replay={summary(run)['step']}").ok().out.splitlines()[-1]
+    assert json.loads(replayed)["grad_norm"] == pytest.approx(curve(run, "grad_norm")[-1], rel=1e-4)
 
 
 def test_a_stored_config_may_name_a_class_that_has_moved(run):

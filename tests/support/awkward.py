@@ -6,11 +6,12 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tests.toy import Toy, examples
 
-from accelerate_template import Mean, get_rank
+from accelerate_template import Arrays, Mean, Section, Task, get_rank
 
 
 class Chatty(Toy):
@@ -94,3 +95,45 @@ class Scripted(Toy):
     def evaluate(self):
         turn = min(max(self.run_info.step - 1, 0), len(self.settings.scores) - 1)
         return {"error": self.settings.scores[turn] + self.settings.fold**2 * self.config.optim["lr"]}
+
+
+class WithAKey(Toy):
+    class Config(Toy.Config):
+        api_key: str = ""
+        url: str = ""
+        secret_bits: int = 32
+        eos_token: str = "</s>"
+
+    def forward(self, batch):
+        if self.settings.api_key != os.environ.get("EXPECTED_KEY", self.settings.api_key):
+            raise PermissionError(f"cannot log in with {self.settings.api_key}")
+        return super().forward(batch)
+
+
+class OwnFiles(Task):
+    class Config(Section):
+        file: str
+
+    def build_model(self):
+        return super().build_model(in_features=4, out_features=1)
+
+    def dataset(self, split):
+        return Arrays(x=np.load(self.settings.file)[slice(400) if split == "train" else slice(400, None)])
+
+    def forward(self, batch):
+        return {"loss": Mean.of(self.model(batch["x"]).square())}
+
+
+class AroundT5(Task):
+    def build_model(self):
+        import transformers
+
+        sizes = {"vocab_size": 4000, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+
+    def dataset(self, split):
+        return Arrays(tokens=torch.arange(80).view(20, 4))
+
+    def forward(self, batch):
+        count = batch["tokens"].numel()
+        return {"loss": Mean(self.model(batch["tokens"], labels=batch["tokens"]).loss * count, count)}

@@ -66,7 +66,9 @@ def tiny_model(folder, style="qwen", architecture="llama", seed=0, **sizes):
     tokenizer.chat_template = TEMPLATES.get(style)
     tokenizer.save_pretrained(folder)
     settings = {"vocab_size": len(vocabulary), "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(architecture, **settings, **ARCHITECTURES[architecture] | sizes)
+    config = transformers.AutoConfig.for_model(
+        architecture, **settings, **ARCHITECTURES.get(architecture, GROUPED) | sizes
+    )
     transformers.set_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     # transformers loads this, but would not save it: a temperature without sampling.
@@ -102,7 +104,13 @@ def task_for(folder, *more, **options):
 
 
 def shown(task, cells):
-    return "".join(marked(task.encoder(Record("file", "line", 1, cells)), task.tokenizer))
+    rows = task.encoder.read(Record("file", "line", 1, cells))
+    return "".join(text for row in rows for text in marked(*task.encoder.encode(row), task.tokenizer))
+
+
+def pair_shown(task, **cells):
+    row = task.encoder.rows.read(Record("file", "line", 1, cells), ["chosen", "rejected"])
+    return ["".join(marked(example, task.tokenizer)) for example in task.encoder.encode(row)]
 
 
 def loss_by_hand(model, tokenizer, records):

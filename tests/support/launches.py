@@ -24,6 +24,10 @@ def words(idiom, *more):
     return [f"task._target_={idiom.__module__}.{idiom.__name__}", *SETTINGS, *more]
 
 
+def train_here(run, *settings, files=()):
+    return train_py.train(load_config(files, [*settings, f"run.dir={run}"]))
+
+
 def here(run, idiom, *more):
     """In this process, which is quicker than a launch."""
     return train_py.train(load_config(overrides=words(idiom, *more, f"run.dir={run}")))

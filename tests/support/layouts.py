@@ -41,7 +41,7 @@ def plain(tmp_path_factory):
         losses.append(loss.item())
         norms.append(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item())
         if len(norms) >= 10:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), np.percentile(norms, 10))
+            torch.nn.utils.clip_grad_norm_(model.parameters(), np.percentile(norms, 99))
         optimizer.step()
         decay = min(0.99, (1 + step) / (10 + step))
         for mean, now in zip(average.parameters(), model.parameters(), strict=True):

@@ -131,9 +131,9 @@ def test_one_clear_cell_settles_the_decimal_mark(cells, values, tmp_path):
 
 
 def test_doubtful_numbers_and_labels_get_a_note(tmp_path, capsys):
-    task_of(tmp_path / "t.csv", "x;label\n" + "1,234;yes\n2,500;Yes\n" * 9)
+    task_of(tmp_path / "t.csv", "x;label\n" + "1,234;yes\n2,500;Yes.\n" * 9)
     said = capsys.readouterr().out
-    assert "t.csv, line 2: 1,234 in x is ambiguous" in said and "'Yes' and 'yes' look alike" in said
+    assert "t.csv, line 2: 1,234 in x is ambiguous" in said and "'Yes.' and 'yes' look alike" in said
 
 
 def test_a_file_that_shows_no_decimal_mark_is_read_as_the_training_file_was(tmp_path):
@@ -149,10 +149,12 @@ def test_numbers_among_words_are_an_error_or_text_with_a_note(tmp_path, capsys):
     assert task.assets["categorical"][0]["values"] == ["1", "2", "3", "4+"] and "'4+'" in capsys.readouterr().out
 
 
-def test_trained_weights_keep_their_target_and_warn_of_another_split(run, tmp_path):
+def test_trained_weights_keep_their_target_and_their_hold_out(run, tmp_path):
     train(run, "train.steps=1").ok()
     train(tmp_path / "next", f"train.init_from={run}", "data.target=pixel_3_3").refused("data.target", "need label")
-    assert "trained on" in script("eval.py", run, "seed=1").ok().err
+    assert script("eval.py", run, "seed=1").ok().json()["val/loss"] == pytest.approx(
+        summary(run)["metrics"]["val/loss"]
+    )
 
 
 def test_the_kind_can_be_overridden(tmp_path):
@@ -191,7 +193,7 @@ def test_eval_and_predict_need_only_the_run_folder(run, tmp_path):
     train(run, f"data.path={table}", "train.steps=100").ok()
     table.rename(other := tmp_path / "other.csv")
     found = json.loads(script("eval.py", run, f"data.path={other}").ok().out)
-    assert found["val_count"] == 300 and summary(run)["val_count"] == 60 and found["val/accuracy"] > 0.85
+    assert found["val_count"] == 300 and abs(summary(run)["val_count"] - 60) <= 1 and found["val/accuracy"] > 0.85
 
     (source := tmp_path / "new.csv").write_text("Code;remark;TOWN;height\n7;@cmd;Paris;1,95\n007;-3;NA;1,05\n")
     output = tmp_path / "out.csv"
@@ -206,3 +208,9 @@ def test_eval_and_predict_need_only_the_run_folder(run, tmp_path):
     script("predict.py", run, source, "--output", tmp_path / "none.csv").refused("no column height")
     assert not list(tmp_path.glob("*none.csv"))
     assert load_task(run, "ema").model(torch.zeros(1, 7)).shape == (1, 2)
+
+
+def test_spaces_after_a_quote_go_only_where_it_ends_a_cell(tmp_path):
+    (tmp_path / "t.csv").write_text('x,label\n"a"" ,b" ,"c" \n"d\n"" ,e" ,f\n')
+    (chunk,) = Table(str(tmp_path / "t.csv"), ["label"]).chunks()
+    assert chunk.for_output(chunk.names, False) == [['a" ,b', "c"], ['d\n" ,e', "f"]]

@@ -6,8 +6,13 @@ from sklearn import datasets, linear_model, neural_network, pipeline, preprocess
 
 from tests.launching import summary, train
 
-from accelerate_template import load_config
-from accelerate_template.data.hold_out import held_out
+from accelerate_template import load_task, split_mask
+from accelerate_template.tables.encoding import input_digests
+from accelerate_template.tables.reading import Table
+
+
+def held_rows(task):
+    return split_mask(task.config, "val", input_digests(Table(task.config.data.path, ["target"]), task.assets))
 
 
 @pytest.mark.slow
@@ -26,7 +31,7 @@ def test_the_default_config_is_level_with_scikit_learn(name, rows, tmp_path):
         train(
             run := tmp_path / str(seed), f"data.path={tmp_path / 'table.csv'}", "data.target=target", f"seed={seed}"
         ).ok()
-        val = held_out(len(y), load_config(overrides=[f"seed={seed}"]))
+        val = held_rows(load_task(run))
         fitted = [pipeline.make_pipeline(preprocessing.StandardScaler(), peer).fit(x[~val], y[~val]) for peer in peers]
         errors = [each.predict(x[val]) - y[val] for each in fitted]
         theirs = [np.mean(error**2 if is_regression else error == 0) for error in errors]
