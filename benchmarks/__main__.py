@@ -10,6 +10,7 @@ from pathlib import Path
 BENCHMARKS = {
     "loop": ("loop_cost", "run", True),
     "growth": ("growth", "run", False),
+    "clipping": ("clipping", "run", False),
     "sac": ("sac", "run", True),
     "data": ("data_shapes", "run", False),
     "million": ("growth", "million_steps", False),
