@@ -12,7 +12,7 @@ from .data.parts import split_source
 from .data.paths import find_files
 from .data.seeds import derive_seed, set_seed
 from .distributed.accelerator import build_accelerator, init_distributed
-from .distributed.devices import default_dtype
+from .distributed.devices import attention_for_sampling, default_dtype
 from .distributed.fsdp import blocks
 from .distributed.group import gather
 from .distributed.shutdown import run_script
@@ -44,7 +44,7 @@ __all__ = [
     "Task", "Section", "Mean", "Collect", "Arrays", "Rollouts", "UserError", "RunError",
     "build_optimizer", "blocks", "gather", "freeze_pretrained", "frozen_copy", "derive_seed",
     "find_files", "split_source", "split_mask", "write_rows", "say", "say_table", "note", "warn",
-    "without_weights", "weights_can_wait", "load_later",
+    "without_weights", "weights_can_wait", "load_later", "attention_for_sampling",
     # For train.py:
     "Config", "load_config", "parse_command_line", "run_script", "build_accelerator", "launch_run",
     "prepare_optimizers", "RateScale", "Schedule", "Clip",

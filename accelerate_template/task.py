@@ -17,14 +17,15 @@ from .config.schema import Config as RunConfig
 from .config.schema import Section
 from .config.targets import build, resolve
 from .data.seeds import Seed, fork_rng, reseed, spawn_seed
+from .distributed.agreement import failing_together, require_on_all
 from .distributed.fsdp import call_with_whole_weights
 from .distributed.group import all_gather_object, current_forward
-from .distributed.rendezvous import barrier
+from .distributed.rendezvous import run_on_each
 from .errors import UserError
 from .model.exports import export_pretrained, pretrained_part
 from .model.large_models import building_model
 from .model.metrics import Sums, add_to
-from .model.modules import eval_mode, map_leaves, plain_state
+from .model.modules import eval_mode, frozen_tensors, map_leaves, plain_state
 from .model.optim import build_optimizer
 from .model.serialize import pack
 from .ranks import get_rank, get_world_size
@@ -51,7 +52,7 @@ class Task(nn.Module):
 
     settings: Any
     run_info = RunInfo()
-    depends_on_layout = False  # true for dropout, BatchNorm, noise drawn in `forward`, and in-batch negatives
+    depends_on_layout = False  # true for BatchNorm, noise drawn in `forward`, and in-batch negatives
     has_private_text = False  # true if the text of `evaluate` may quote the data, so that no tracker gets it unasked
     prepared_from: tuple[str, ...] = ()  # keys that `prepare` reads, which cannot change under trained weights
     eval_defaults: dict[str, int] = {}  # for eval.batch_size and eval.max_examples, where the config has none
@@ -139,33 +140,33 @@ class Task(nn.Module):
 
     # What you can call.
 
-    def map_shares(self, function: Callable[[list[Item]], Iterable[Result]], items: Sequence[Item]) -> list[Result]:
+    def map_shares(
+        self, function: Callable[[list[Item]], Iterable[Result]], items: Sequence[Item], uses_frozen_copies: bool = True
+    ) -> list[Result]:
         """Has each process call `function` on its share of the items, and gives all results to all. Collective.
 
         `function` returns a result for each item. It runs without gradients, under autocast and in eval mode.
+        Under FSDP each process holds the whole task meanwhile, or all but its frozen copies if it uses none.
         """
         self._require_whole_view("map_shares")
+        require_on_all("map_shares", self.run_info.step, len(items))
         share = [items[index] for index in _share_of(len(items))]
         seed = spawn_seed(Seed.SHARE, get_rank())
 
         def work() -> list[Result]:
-            with eval_mode(self), self.run_link.autocast():
+            # The store waits for a slow share, as a collective would not.
+            together = failing_together(lambda has_failed: any(run_on_each(lambda: has_failed)))
+            with together, eval_mode(self), self.run_link.autocast():
                 reseed(seed, self.device)
-                results = function(share)
-                if not isinstance(results, Iterable):
-                    raise UserError(f"the function of map_shares must return a list, not a {type(results).__name__}")
-                return list(results)
+                return _checked_results(function(share), len(share))
 
+        unused = set() if uses_frozen_copies else set(map(id, frozen_tensors(self, of_copies=True).values()))
         self.run_link.is_in_share = True
         try:
             with fork_rng(self.device), torch.no_grad():
-                results = call_with_whole_weights(self, work)
+                results = call_with_whole_weights(self, work, unused)
         finally:
             self.run_link.is_in_share = False
-        if len(results) != len(share):
-            raise UserError(f"the function of map_shares returned {len(results)} results for {len(share)} items")
-        pack({"a result of map_shares": results})  # raises if a checkpoint could not hold them
-        barrier()  # which waits for a slow share, as the collective would not
         on_cpu = map_leaves(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), results)
         return [result for theirs in all_gather_object(on_cpu) for result in theirs]
 
@@ -229,6 +230,15 @@ class RunLink:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+def _checked_results(results: Iterable[Result], count: int) -> list[Result]:
+    if not isinstance(results, Iterable):
+        raise UserError(f"the function of map_shares must return a list, not a {type(results).__name__}")
+    if len(results := list(results)) != count:
+        raise UserError(f"the function of map_shares returned {len(results)} results for {count} items")
+    pack({"a result of map_shares": results})  # raises if a checkpoint could not hold them
+    return results
 
 
 def _share_of(count: int) -> range:

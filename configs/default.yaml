@@ -40,7 +40,7 @@ train:
   compile: false
 
 schedule:
-  kind: cosine # or linear, constant, wsd (warmup, stable, decay), or none if the task sets the rates
+  # kind: cosine # or linear, constant, wsd (warmup, stable, decay), none. Unset, a task's own scheduler wins
   warmup: 0.05 # a share of training, or a number of steps
 
 clip:

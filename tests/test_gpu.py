@@ -40,3 +40,18 @@ def test_two_gpus_match_one(name, tmp_path):
     train(tmp_path / "one", TOY, *FP32, **ON_GPU).ok()
     command(*launcher(name, "--num_processes=2"), TOY, *FP32, f"run.dir={tmp_path / 'two'}").ok()
     assert_close(tmp_path / "two", tmp_path / "one", 1e-4)
+
+
+def test_fsdp_in_bf16_stays_near_fp32(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    train(tmp_path / "one", TOY, *FP32, **ON_GPU).ok()
+    command(*launcher("fsdp", "--num_processes=2"), TOY, "train.precision=bf16", f"run.dir={tmp_path / 'two'}").ok()
+    assert curve(tmp_path / "two", "val/loss") == pytest.approx(curve(tmp_path / "one", "val/loss"), rel=0.1)
+
+
+def test_a_language_model_samples_what_a_whole_pass_computes():
+    from accelerate_template.chat.sampling_check import check_sampling
+
+    is_right, found = check_sampling(torch.device("cuda"))
+    assert is_right, found

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.launching import ROOT, TOY, Job, curve, rows, script, summary
-from tests.support import algorithms, idioms
+from tests.support import algorithms, edits, idioms
 from tests.support.idioms import BATCH, STEPS
 from tests.support.launches import assert_like_a_plain_loop, here, words
 
@@ -37,6 +37,7 @@ def run_here(source, run, idiom, *more, **names):
     ("old", "new"),
     [
         ("loss.backward()", "accelerator.backward(loss)"),
+        ("optimizer.zero_grad()", "task.zero_grad()"),
         ("loss.backward()", "(2 * loss - loss).backward()"),
         ("loss.backward()", "(loss / 2).backward(retain_graph=True); loss *= 0.5; loss.backward()"),
         ("metrics = model(inputs)", "metrics = task(inputs)"),
@@ -108,9 +109,27 @@ def test_autocast_is_missed_where_it_matters(run, tmp_path):
     script(tmp_path / "edited.py", TOY, "train.precision=bf16", f"run.dir={run}").refused("accelerator.autocast")
 
 
-def test_a_backward_pass_of_ones_own_gets_a_warning(run, capsys):
-    run_here(edited("loss.backward()", "loss.backward(); task.model[0].bias.sum().backward()"), run, idioms.Base)
-    assert capsys.readouterr().err.count("did not start from the loss of run.loss") == 1
+def test_a_backward_pass_of_ones_own_is_plain_in_a_batch_that_is_not_split(run, tmp_path):
+    own = "loss.backward(); task.model[0].bias.sum().backward()"
+    run_here(edited("loss.backward()", own), run, idioms.Base, "train.micro_batch_size=null")
+    run_here(edited("loss.backward()", "(loss + task.model[0].bias.sum()).backward()"), tmp_path / "sum", idioms.Base)
+    assert curve(run) == pytest.approx(curve(tmp_path / "sum"), rel=1e-9)
+
+
+@pytest.mark.parametrize("line", ["optimizer.zero_grad()", "optimizer.step()", "ema.update("])
+def test_an_edit_before_a_resume_is_checked_too(line, run):
+    run_here(SOURCE, run, idioms.Base, "run.time_limit=1e-9")
+    for _ in range(2):
+        with pytest.raises(UserError, match=line.rstrip("()")):
+            run_here(edited(line, "pass"), run, idioms.Base)
+    run_here(SOURCE, run, idioms.Base)
+    assert_like_a_plain_loop(run)
+
+
+def test_a_call_that_comes_every_few_steps_is_not_missed_in_a_resume(run):
+    source = edited("ema.update(", "if progress.step % 4 == 0:\n    ema.update(progress.done)")
+    for step in (1, 2, 3):
+        assert run_here(source, run, idioms.Base, "run.time_limit=1e-9")["step"] == step
 
 
 @pytest.mark.slow
@@ -148,18 +167,17 @@ def on_two_with_overlap(source, folder, idiom, *more):
 
 
 @pytest.mark.slow
-def test_the_manuals_penalty_is_that_of_a_plain_loop(tmp_path):
-    two = on_two_with_overlap(
-        edited("with accelerator.autocast(): ... loss.backward()", PENALTY), tmp_path, idioms.Base
-    )
-    task = build_task(load_config(overrides=words(idioms.Base)))
-    errors = task.errors
+def test_the_manuals_penalty_is_that_of_a_plain_loop_with_a_token_mean(tmp_path):
+    source = edited("with accelerator.autocast(): ... loss.backward()", PENALTY)
+    two = on_two_with_overlap(source, tmp_path, edits.Edited)
+    task = build_task(load_config(overrides=words(edits.Edited)))
+    forward = task.forward
 
     def with_penalty(batch):
-        own = errors(batch | {"x": (x := batch["x"].requires_grad_())})
-        return own + 0.1 * torch.autograd.grad(own.sum(), x, create_graph=True)[0].square().sum(1)
+        total, count = forward(batch | {"x": (x := batch["x"].requires_grad_())})["loss"]
+        return {"loss": (total + 0.1 * torch.autograd.grad(total, x, create_graph=True)[0].square().sum(), count)}
 
-    task.errors = with_penalty
+    task.forward = with_penalty
     torch.testing.assert_close(load_task(two).state_dict(), idioms.plain_loop(task)[0], rtol=1e-8, atol=1e-9)
 
 

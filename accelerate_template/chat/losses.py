@@ -54,7 +54,9 @@ def log_probs(model: Any, batch: dict[str, Any], abilities: Abilities, temperatu
     """Returns that of each token with a loss, one example after another, in fp32."""
 
     def at_the_head(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
-        return _chunked_log_probs(hidden, lambda rows: F.linear(rows, head.weight, head.bias), targets, temperature)
+        # Autocast would cast a frozen head anew for each chunk. The gradients of a trained one must add up in fp32.
+        weight = head.weight if head.weight.requires_grad else head.weight.to(_compute_dtype(head))
+        return _chunked_log_probs(hidden, lambda rows: F.linear(rows, weight, head.bias), targets, temperature)
 
     if abilities.has_linear_head:
         return _at_the_head(model, batch, abilities, at_the_head)[: batch["count"]]
@@ -107,8 +109,7 @@ def _chunked_log_probs(
 
 @torch.compiler.disable
 def _fused_loss(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    device, dtype = hidden.device.type, _compute_dtype(head)
     options = nn.LinearCrossEntropyOptions(batch_chunk_size=_rows_at_once(len(head.weight)), chunking_method=None)
     reduction = "sum" if dtype.itemsize >= 4 else "none"  # a sum in half precision would have three digits
     bias = None if head.bias is None else head.bias.to(dtype)
@@ -117,6 +118,11 @@ def _fused_loss(hidden: Tensor, head: nn.Linear, targets: Tensor) -> Tensor:
             hidden.to(dtype), head.weight.to(dtype), targets, linear_bias=bias, reduction=reduction, options=options
         )
     return losses.to(torch.promote_types(dtype, torch.float32)).sum()
+
+
+def _compute_dtype(head: nn.Linear) -> torch.dtype:
+    device = head.weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
 
 
 def _rows_at_once(vocabulary: int) -> int:

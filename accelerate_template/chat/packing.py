@@ -34,7 +34,9 @@ def model_inputs(
     sources[slots], positions[slots] = np.arange(len(slots)), within
 
     def on_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(tokens.device, non_blocking=True)
+        return torch.from_numpy(array).to(
+            tokens.device, non_blocking=tokens.is_cuda
+        )  # a Mac would copy from freed memory
 
     inputs: dict[str, Any] = {"input_ids": tokens[on_device(sources)].view(rows, width)}
     if is_packed:

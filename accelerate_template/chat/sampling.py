@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ..distributed.devices import attention_for_sampling
 from ..errors import UserError
 
 
@@ -25,6 +26,7 @@ class Completion(NamedTuple):
 
 
 @torch.no_grad()
+@attention_for_sampling()
 def sample(
     model: Any, requests: Sequence[Request], max_new_tokens: int, ends: Collection[int], temperature: float = 1.0
 ) -> list[Completion]:
@@ -48,9 +50,9 @@ def sample(
     while True:
         log_probs = (logits.float() / temperature).log_softmax(1)
         chosen = _draw(log_probs, [generators[index] for index in active])
-        drawn = zip(chosen[:, 0].tolist(), log_probs.gather(1, chosen)[:, 0].tolist(), strict=True)
+        drawn = torch.cat([chosen, log_probs.gather(1, chosen)], 1).tolist()  # one read; fp32 holds 16M tokens exactly
         for index, (token, log_prob) in zip(active, drawn, strict=True):
-            completions[index].tokens.append(token)
+            completions[index].tokens.append(int(token))
             completions[index].log_probs.append(log_prob)
 
         going_on = [row for row, index in enumerate(active) if completions[index].tokens[-1] not in ends]

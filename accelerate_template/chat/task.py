@@ -16,6 +16,7 @@ from ..config.targets import resolve
 from ..console import progress_bar, warn
 from ..data.parts import split_source
 from ..data.seeds import derive_seed
+from ..distributed.devices import attention_for_sampling
 from ..distributed.fsdp import is_fsdp
 from ..files import write_rows
 from ..model.exports import check_weights, convert_weights, save_whole_model, write_checked
@@ -115,7 +116,7 @@ class ChatTask(Task):
         ends, (tokens, mask) = self.end_tokens, pad_left(prompts, self.device)
         options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "use_cache": True}
         options |= {"max_length": None, "max_new_tokens": max_new_tokens, "eos_token_id": ends, "pad_token_id": ends[0]}
-        with self.run_link.autocast():
+        with self.run_link.autocast(), attention_for_sampling():
             output = self.model.generate(input_ids=tokens, attention_mask=mask, synced_gpus=is_fsdp(self), **options)
         answers = output[:, tokens.shape[1] :].tolist()
         lengths = [next((at + 1 for at, token in enumerate(answer) if token in ends), None) for answer in answers]

@@ -95,7 +95,8 @@ class Train(Section):
 
 class Schedule(Section):
     kind: Literal["cosine", "linear", "constant", "wsd", "none"] = Field(
-        "cosine", description="The rate after warmup. wsd is flat and then falls. With none the task sets the rates."
+        "cosine",
+        description="The rate after warmup. wsd is flat, then falls. Unset, it is none if the task has a scheduler.",
     )
     warmup: float = Field(0.05, ge=0, description="Below 1, a share of training; from 1, steps or train.rollouts.")
     decay: float = Field(0.3, ge=0, le=1, description="For wsd, the share of training in which the rate falls.")
@@ -131,7 +132,7 @@ class Eval(Section):
 
 class Checkpoint(Section):
     every: int = Field(500, ge=1, description="Steps between checkpoints.")
-    every_time: Seconds | None = Field(None, description="Also save after so much wall time: 90s, 30m, 2h.")
+    every_time: Seconds | None = Field(900, description="Also save after so much wall time: 90s, 30m, 2h.")
     keep_every: int | None = Field(None, ge=1, description="Also save at multiples of this, and never remove those.")
     keep: int = Field(2, ge=1, description="How many of the newest to keep.")
     best_metric: str | None = Field("val/loss", description="Also keep the best checkpoint by this metric.")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..console import warn
+from ..console import note, warn
+from ..distributed.agreement import require_on_all
 from ..distributed.rendezvous import run_on_each
 from ..errors import RunError, UserError
 from ..ranks import is_distributed
@@ -87,14 +89,16 @@ class Feed(Endless):
 
     def __init__(self, iterable: Any, reopen: Callable[[], Any], seed: int, device: torch.device) -> None:
         self.iterable, self.reopen, self.seed, self.device = iterable, reopen, seed, device
-        self.has_state = has_state(iterable)
+        self.has_state = has_state(iterable) and not _has_shuffle_buffer(iterable)
         self.is_restored = False
         self.passes = 0
 
     def draws(self, size: int, position: int | None) -> Iterator[Draw]:
         items, used = self._items(), position or 0
         read = used if self.is_restored else 0
-        if read < used:
+        if read < used and has_state(self.iterable):
+            note(f"the stream's state lacks its shuffle buffer, so its first {used:,} examples are read again")
+        elif read < used:
             warn(
                 f"the training data has no state_dict and load_state_dict, so its first {used:,} examples are read "
                 "again. That is exact only if they do not depend on the weights."
@@ -186,6 +190,8 @@ class RolloutFeed(Endless):
     def advance(self, size: int) -> None:
         """Counts a step's examples. Only then does `draws` move on."""
         self.used += size
+        if self.rollouts.is_skipping:
+            require_on_all("skip_rest")
         if self.rollouts.is_skipping or self.used >= len(self.examples) * self.rollouts.epochs:
             self.number, self.examples, self.used = self.number + 1, [], 0
 
@@ -228,6 +234,25 @@ class RolloutFeed(Endless):
 
 def has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def is_hub_stream(value: object) -> bool:
+    """Tells whether it is a `datasets.IterableDataset`, without the slow import."""
+    return isinstance(value, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
+def stages_of(stream: Any) -> list[Any]:
+    """Returns the stages of a `datasets` pipeline, of which that library has no public list."""
+    stages = [stream._ex_iterable]
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
+    return stages
+
+
+def _has_shuffle_buffer(iterable: object) -> bool:
+    """The state of a `datasets` stream lacks that buffer, and so does the state of an iterable around one."""
+    streams = filter(is_hub_stream, [iterable, *getattr(iterable, "__dict__", {}).values()])
+    return any("BufferShuffled" in type(stage).__name__ for stream in streams for stage in stages_of(stream))
 
 
 def is_indexed(dataset: object) -> bool:

@@ -30,6 +30,7 @@ class MicroBatch(NamedTuple):
     data: Any
     is_padding: bool  # it counts for nothing, and keeps a rank without examples in step with the others
     places: Sequence[int]
+    offset: int = 0  # of its first example in the global batch
 
 
 @dataclasses.dataclass
@@ -96,12 +97,20 @@ class LoaderSettings(NamedTuple):
 
 
 @functools.cache
-def micro_batch_rows(size: int, micro_batch_size: int | None, rank: int, world_size: int) -> list[range]:
-    """Returns a rank's micro-batches within a global batch. All ranks have equally many, of nearly one size."""
-    most = math.ceil(size / world_size)
-    count = math.ceil(most / (micro_batch_size or most))
-    edges = [math.ceil(size * (rank * count + index) / (world_size * count)) for index in range(count + 1)]
-    return [range(start, end) for start, end in itertools.pairwise(edges)]
+def micro_batch_rows(size: int, full_size: int, micro_batch_size: int | None, world_size: int) -> list[list[range]]:
+    """Returns each rank's micro-batches within a global batch. All ranks have equally many, of nearly one size.
+
+    Where their size divides the shares of a full batch, a short one too is cut alike on any number of ranks.
+    """
+    if micro_batch_size and full_size % (micro_batch_size * world_size) == 0:
+        pieces = math.ceil(size / micro_batch_size)
+    else:
+        most = math.ceil(size / world_size)
+        pieces = world_size * math.ceil(most / (micro_batch_size or most))
+    count = math.ceil(pieces / world_size)
+    edges = [min(size, math.ceil(size * index / pieces)) for index in range(world_size * count + 1)]
+    rows = [range(start, end) for start, end in itertools.pairwise(edges)]
+    return [rows[rank * count : (rank + 1) * count] for rank in range(world_size)]
 
 
 class Fetcher:
@@ -112,7 +121,10 @@ class Fetcher:
         self.rank, self.world_size = get_rank(), get_world_size()
 
     def shares(self, size: int) -> list[range]:
-        return micro_batch_rows(size, self.settings.micro_batch_size, self.rank, self.world_size)
+        return self.all_shares(size)[self.rank]
+
+    def all_shares(self, size: int) -> list[list[range]]:
+        return micro_batch_rows(size, self.settings.batch_size, self.settings.micro_batch_size, self.world_size)
 
     def fetch(self, request: tuple[int, np.ndarray]) -> Batch:
         """Takes the batch's first place, and its indices in the dataset."""
@@ -130,10 +142,10 @@ class Fetcher:
     def _batch(self, draw: Draw, first: int) -> Batch:
         parts = []
         for share in self.shares(len(draw.indices)):
-            rows = share or range(1)
+            rows = share or self.all_shares(len(draw.indices))[0][0][:2]  # BatchNorm needs two
             places = range(first + rows.start, first + rows.stop)
             data = self.collated(draw.dataset, draw.indices[rows.start : rows.stop], places)
-            parts.append(MicroBatch(data, not share, places))
+            parts.append(MicroBatch(data, not share, places, rows.start))
         return Batch(
             parts, len(draw.indices), draw.position, draw.checksum, draw if self.settings.keeps_draws else None
         )
@@ -151,7 +163,11 @@ class Fetcher:
             examples = []
             for index, place in zip(indices.tolist(), places, strict=True):
                 self._seed(place)
-                examples.append(dataset[index])
+                try:
+                    examples.append(dataset[index])
+                except Exception as error:
+                    error.add_note(f"It came from the example at index {index} of the {self.settings.split} data.")
+                    raise
         return (self.collate or default_collate)(examples)
 
     def _seed(self, place: int) -> None:
@@ -190,7 +206,7 @@ class EpochOrders:
         return order
 
     def state_dict(self) -> dict[int, np.ndarray]:
-        return dict(list(self.drawn.items())[-1:])
+        return self.drawn
 
     def load_state_dict(self, state: dict[int, np.ndarray]) -> None:
         self.drawn = {epoch: order for epoch, order in state.items() if len(order) == self.length}

@@ -49,7 +49,7 @@ def _without(path: str, others: tuple[str | None, ...]) -> str:
     taken = {os.path.realpath(file) for other in others for file in files_if_any(other)}
     files = files_if_any(path) if taken else []
     kept = [file for file in files if os.path.realpath(file) not in taken]
-    if len(kept) == len(files):
+    if len(kept) == len(files) and path not in others:
         return path
     if not any(not NOT_DATA.fullmatch(file.name) for file in kept):
         note(f"{path} is given for training and for evaluation, so those scores are of data that was trained on")

@@ -21,7 +21,7 @@ class Seed(StrEnum):
     """The labels. Their text is part of what a run computes, so it never changes.
 
     Three seeds have no label here. `build_model` runs under the run's seed itself, as in a plain script. An example is
-    fetched under its split's name and its place. A batch is evaluated under its split's name, its number and the rank.
+    fetched under its split's name and its place. A micro-batch is evaluated under that name, its batch and its offset.
     """
 
     DATASET = "dataset"  # Task.dataset, by split
@@ -36,7 +36,7 @@ class Seed(StrEnum):
     DRY_RUN = "try-out"  # the first forward pass, and so the weights of lazy modules
     OPTIMIZERS = "optimizers"  # Task.optimizers
     BEFORE_STEP = "before"  # Task.before_step, by step
-    FORWARD = "step"  # dropout and all else in the passes of step/gradients.py, by step, rank and phase
+    FORWARD = "step"  # dropout and all else in the passes of step/gradients.py, by step, offset and phase
     UPDATE = "update"  # from the optimizer's step to Task.after_step, by step and phase; the same on all ranks
     EVAL_SAMPLE = "sample"  # the examples of eval.max_examples, by split
     EVALUATE = "evaluate"  # Task.evaluate

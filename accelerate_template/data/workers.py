@@ -106,6 +106,7 @@ class _Pickler(cloudpickle.Pickler):
             return object, ()
         if isinstance(value, torch.nn.Module) and hasattr(value, "run_info"):
             own = {name: item for name, item in vars(value).items() if not name.startswith("__")}  # those are FSDP's
+            own.pop("evaluate", None)
             return object.__new__, (type(value),), own | vars(torch.nn.Module())
         return super().reducer_override(value)
 

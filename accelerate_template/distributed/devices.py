@@ -6,7 +6,8 @@ import socket
 import subprocess
 import warnings
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -112,3 +113,14 @@ def require_own_devices(gpu: int | None, precision: str | None) -> None:
                 f"{count} processes on {host} would share a GPU. Start one for each GPU, so {cards_there} there: "
                 f"--num_processes {len(users)}, or in SLURM --ntasks-per-node"
             )
+
+
+@contextmanager
+def attention_for_sampling() -> Iterator[None]:
+    """Leaves out cuDNN's attention, which plans anew for each length and on a B200 has decoded wrong tokens."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

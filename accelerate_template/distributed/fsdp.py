@@ -92,7 +92,7 @@ def shard(
     fill: Callable[[Iterable[Tensor]], None] = lambda parameters: None,
 ) -> None:
     """Shards a task in place. With `half`, weights are gathered in that type. `fill` gives a unit its values."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     for name, parameter in task.named_parameters():
         if parameter.ndim == 0:
@@ -119,7 +119,8 @@ def shard(
         if not hasattr(root, "set_reduce_scatter_unused_params"):
             raise UserError("under FSDP, distributed.find_unused_parameters needs torch 2.13")
         root.set_reduce_scatter_unused_params(True)
-    register_fsdp_forward_method(task, "evaluate")
+    evaluate: Any = task.evaluate
+    vars(task)["evaluate"] = lambda *args, **kwargs: _call_as_forward(task, lambda: evaluate(*args, **kwargs))
     vars(task)["__reshards_after_forward"] = layout.reshard_after_forward
     _hide_inputs_from_fsdp(task)
     if reduce_dtype:
@@ -135,15 +136,19 @@ def reshard(task: nn.Module) -> None:
         unit.reshard()
 
 
-def call_with_whole_weights(task: nn.Module, function: Callable[[], T]) -> T:
-    """Calls a function that may use the model as often as it likes, with no collective of its own. Collective."""
+def call_with_whole_weights(task: nn.Module, function: Callable[[], T], unused: set[int]) -> T:
+    """Calls a function that may use the model as often as it likes, with no collective of its own. Collective.
+
+    `unused` has the ids of parameters that can stay sharded.
+    """
     if not (units := _units_of(task)):
         return function()
     root, was_in_forward = units[0], not all(map(is_sharded, task.parameters()))  # as `evaluate` is
 
     def gathered() -> T:
         for unit in units:
-            unit.unshard()
+            if not unused.issuperset(map(id, unit.parameters())):
+                unit.unshard()
         return function()
 
     root.set_reshard_after_forward(False)
@@ -164,11 +169,12 @@ def _forget_order_of_calls(root: Any) -> None:
 
 
 def _call_as_forward(task: nn.Module, function: Callable[[], T]) -> T:
+    """On CUDA, FSDP moves a call's arguments to the device, and before torch 2.13 it fails without any."""
     from torch.distributed.fsdp import register_fsdp_forward_method
 
-    vars(task)["__call"] = function
+    vars(task)["__call"] = lambda _: function()
     register_fsdp_forward_method(task, "__call")
-    return vars(task).pop("__call")()
+    return vars(task).pop("__call")(None)
 
 
 def _units_of(task: nn.Module) -> list[Any]:

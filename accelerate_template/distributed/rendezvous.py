@@ -74,6 +74,7 @@ class Job:
     def __init__(self, store: dist.Store, timeout: float) -> None:
         self.store, self.timeout = store, timeout
         _, self.rank, self.world_size = world_info_from_env()
+        self.stage = 0  # counts the passes and evaluations that this rank has begun
         self._messages = itertools.count()
         self._has_left = threading.Event()
         self._lifelines = Lifelines(store, self.rank, self.world_size)
@@ -86,10 +87,15 @@ class Job:
         """Returns a new key, which is the same on all ranks if all ask in the same order."""
         return f"message/{next(self._messages)}"
 
-    def wait_for(self, key: str) -> bytes:
+    def wait_for(self, key: str, meanwhile: Callable[[], None] = lambda: None) -> bytes:
         """Returns the key's value however long that takes, unless a rank fails or its heartbeat stops."""
+
+        def has_news() -> bool:
+            meanwhile()
+            return self.store.check([key]) or self.has_failure() or self._lifelines.is_cut()
+
         earlier_beats: set[tuple[int, bytes]] = set()
-        while not poll(lambda: self.store.check([key]) or self.has_failure() or self._lifelines.is_cut(), self.timeout):
+        while not poll(has_news, self.timeout):
             arrived = set(range(self.world_size)) - set(self.missing_ranks())
             beats = {(rank, self.store.get(f"heartbeat/{rank}")) for rank in arrived}
             if beats & earlier_beats:
@@ -98,6 +104,9 @@ class Job:
         if not poll(lambda: self.store.check([key]), FAREWELL / 2):  # a shard that is being written may still come
             raise RunError("another process failed" if self.has_failure() else lost_contact())
         return self.store.get(key)
+
+    def is_next_rank_ahead(self) -> bool:
+        return int(self.store.get(f"heartbeat/{(self.rank + 1) % self.world_size}").split()[0]) > self.stage
 
     def has_failure(self) -> bool:
         return self.store.check(["failure"])
@@ -123,7 +132,7 @@ class Job:
             self.sign("left", wait=self.rank == 0)
 
     def _beat(self) -> None:
-        self.store.set(f"heartbeat/{self.rank}", str(time.monotonic()))
+        self.store.set(f"heartbeat/{self.rank}", f"{self.stage} {time.monotonic()}")
 
     def _keep_beating(self) -> None:
         with suppress(dist.DistError):
@@ -226,7 +235,7 @@ def run_on_main(compute: Callable[[], T]) -> T:
     return json.loads(job.wait_for(key))
 
 
-def run_on_each(compute: Callable[[], T]) -> list[T]:
+def run_on_each(compute: Callable[[], T], meanwhile: Callable[[str], None] = lambda key: None) -> list[T]:
     """Runs `compute` on every rank, and returns all results, which must be JSON, in no fixed order. Collective."""
     if not (job := Job.current):
         return all_gather_object(compute())
@@ -234,7 +243,7 @@ def run_on_each(compute: Callable[[], T]) -> list[T]:
     job.store.append(key, json.dumps(compute()) + "\n")  # type: ignore[attr-defined]
     if job.store.add(f"{key}/count", 1) == job.world_size:
         job.store.set(f"{key}/complete", "")
-    job.wait_for(f"{key}/complete")
+    job.wait_for(f"{key}/complete", lambda: meanwhile(f"{key}/complete"))
     return [json.loads(line) for line in job.store.get(key).splitlines()]
 
 

@@ -135,7 +135,8 @@ def _explain(error: BaseException) -> Failure:
         advice = (
             "Lower train.micro_batch_size. That keeps the result, unless a micro-batch's examples act on each other"
         )
-        return Failure(1, f"out of memory. {advice}, as in a collate that mixes them. ({cause})", own_lines)
+        of_ddp = " Without FSDP, distributed.overlap=false frees a copy of the gradients." * (world_size > 1)
+        return Failure(1, f"out of memory. {advice}, as in a collate that mixes them.{of_ddp} ({cause})", own_lines)
     if world_size > 1 and is_lost_contact(error):
         return Failure(1, f"{lost_contact()} ({cause})")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -39,7 +39,11 @@ class StopRequest:
     @property
     def is_wanted(self) -> bool:
         is_late = self.time_limit is not None and time.monotonic() > self.started + self.time_limit
-        return self._was_asked or is_late or this_process.got_sigusr1
+        return is_late or self.was_signalled
+
+    @property
+    def was_signalled(self) -> bool:
+        return self._was_asked or this_process.got_sigusr1
 
     def listen(self) -> None:
         """Takes over the signals. Until then SIGTERM and Ctrl-C end the process at once, as nothing needs saving."""

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from ..console import has_terminal, say, say_table
 from ..data.cache import describe_cache
 from ..distributed.devices import cpu_was_asked_for
+from ..model.metrics import NO_MEAN
 
 SECONDS_BETWEEN_LINES = 5
 TRAINING_KEYS = {
@@ -31,8 +32,8 @@ def is_of_ema(key: str) -> bool:
 
 
 def format_number(value: float | None) -> str:
-    if value is None:
-        return "nan"
+    if value is None or value is NO_MEAN:
+        return "n/a"
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
@@ -82,6 +83,7 @@ def say_summary(folder: Path, summary: Mapping[str, Any], command_to_continue: s
             "time": times.format(**summary),
             "last": format_metrics(summary["metrics"]) + (f"  ({doubt})" if doubt else ""),
             "best": f"{best['metric']} {format_number(best['value'])} at step {best['step']}" if best["step"] else "",
+            "skipped": f"{summary['skipped_steps']:,} of the steps" if summary.get("skipped_steps") else "",
             "continue": command_to_continue if summary["status"] == "stopped" else "",
         }
     )

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from ..console import say
@@ -14,16 +13,13 @@ from ..task import Task
 from .display import ProgressDisplay, is_of_ema
 from .trackers import AccelerateTracker, Row, Tracker, WandbTracker
 
-if TYPE_CHECKING:
-    pass
-
 
 class Logger:
     """Writes a run's lines from rank 0, and passes them on to the console and the trackers."""
 
-    def __init__(self, run: Path, task: Task, check_folder: Callable[[], None]) -> None:
-        """Drops the lines after the task's step."""
-        config, step = task.config, task.run_info.step
+    def __init__(self, run: Path, task: Task, step: int, check_folder: Callable[[], None]) -> None:
+        """Drops the lines after the step."""
+        config = task.config
         self.run, self.check_folder, self.display = run, check_folder, ProgressDisplay(task.run_info.done)
         self.sends_text = config.log.private_text or not task.has_private_text
         self.trackers: list[Tracker] = []
@@ -34,8 +30,8 @@ class Logger:
             self.trackers += [AccelerateTracker(name, run, earlier) for name in config.log.trackers]
             self.trackers.append(WandbTracker(config, run, "train", earlier))
 
-    def write(self, row: Row, done: float) -> None:
-        """Writes a step's line. Text and pictures go to files of their own."""
+    def write(self, row: Row, done: float, is_final: bool = True) -> None:
+        """Writes a step's line, and its text and pictures as files. Trackers get only a line that is final."""
         if self.file is None:
             return
         self.check_folder()
@@ -43,7 +39,7 @@ class Logger:
         numbers = {key: value for key, value in row.items() if key not in media}
         files = {key: _save_media(self.run, key, row["step"], content) for key, content in media.items()}
         self.file.write(strict_json(numbers) + "\n")
-        for tracker in self.trackers:
+        for tracker in self.trackers if is_final else ():
             tracker.log(self._for_trackers(numbers | files))
         self.display.show(numbers, done)
         for key, text in media.items():

@@ -61,6 +61,7 @@ class Tracker:
 
     def _send_all(self, earlier: Iterable[Row]) -> None:
         try:
+            self._start_in_thread()
             for rows in (earlier, iter(self.rows.get, None)):
                 for row in rows:
                     self._send(row)
@@ -73,6 +74,9 @@ class Tracker:
 
     def _start(self) -> bool:
         raise NotImplementedError
+
+    def _start_in_thread(self) -> None:
+        pass
 
     def _send(self, row: Row) -> None:
         raise NotImplementedError
@@ -132,10 +136,12 @@ class AccelerateTracker(Tracker):
 
         for old in self.folder.glob(f"{self.name}/*/events.out.tfevents.*"):  # which may hold steps that run again
             old.unlink()
-        accelerator = Accelerator(log_with=self.name, project_dir=self.folder / self.name)
-        accelerator.init_trackers(self.folder.resolve().name)
-        (self.tracker,) = accelerator.trackers
+        self.accelerator = Accelerator(log_with=self.name, project_dir=self.folder / self.name)
         return True
+
+    def _start_in_thread(self) -> None:
+        self.accelerator.init_trackers(self.folder.resolve().name)  # MLflow's active run belongs to a thread
+        (self.tracker,) = self.accelerator.trackers
 
     def _send(self, row: Row) -> None:
         from PIL import Image

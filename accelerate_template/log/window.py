@@ -32,6 +32,7 @@ class MetricWindow:
         self.launched, self.earlier_wall_seconds = time.monotonic(), 0.0
         self.latest: Row = {}  # the last value of each metric
         self.has_had_items = False
+        self.skipped_steps = 0  # in which a phase was not finite, or had nothing to learn from
         self.means: dict[str, dict[str, AverageMeter]] = defaultdict(lambda: defaultdict(AverageMeter))
         self.norms: dict[str, dict[str, float]] = {}  # their `max`, its `step`, their `sum`, and what clipping `cut`
         self.updates: Row = {}  # numbers that are logged as the latest step had them
@@ -110,12 +111,13 @@ class MetricWindow:
 
     def state_dict(self) -> dict[str, Any]:
         phases = {phase: {name: own[name].state_dict() for name in own} for phase, own in self.means.items()}
-        kept = ("updates", "latest", "wall_seconds", "has_had_items", "norms")
+        kept = ("updates", "latest", "wall_seconds", "has_had_items", "norms", "skipped_steps")
         return {"phases": phases} | {name: getattr(self, name) for name in kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.latest, self.updates, self.norms = state["latest"], state["updates"], state["norms"]
         self.has_had_items, self.earlier_wall_seconds = state["has_had_items"], state["wall_seconds"]
+        self.skipped_steps = state["skipped_steps"]
         for phase, meters in state["phases"].items():
             for name, meter in meters.items():
                 self.means[phase][name].load_state_dict(meter)

@@ -33,7 +33,7 @@ def warn_of_drift(model: nn.Module) -> bool:
 
 
 class Buffers:
-    """The buffers that checkpoints hold. Every step starts from those of rank 0, as a resumed step would."""
+    """The buffers that checkpoints hold. After each pass all ranks have those of rank 0, so that any rank can save."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -51,16 +51,17 @@ class Buffers:
         return {name: buffer for name, buffer in buffers.items() if self._is_saved[name]}
 
     def broadcast(self) -> None:
-        """Gives every rank the buffers of rank 0, and keeps a copy for `roll_back`. Collective."""
-        buffers = self.current()
-        self._broadcasts += 1
-        if buffers and is_distributed():
+        """Gives every rank the buffers of rank 0. Collective."""
+        if is_distributed() and (buffers := self.current()):
+            self._broadcasts += 1
             is_checked = self._broadcasts.bit_count() == 1 and not self._has_warned  # ever more rarely, as it is slow
             own = {name: buffer.clone() for name, buffer in buffers.items() if is_checked}
             broadcast_tensors(list(buffers.values()))
             if is_checked:
                 self._warn_of_lost_values(own, buffers)
-        self._backup = {name: buffer.clone() for name, buffer in buffers.items()}
+
+    def back_up(self) -> None:
+        self._backup = {name: buffer.clone() for name, buffer in self.current().items()}
 
     def roll_back(self) -> None:
         put_back(self.model, self._backup)

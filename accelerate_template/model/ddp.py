@@ -16,12 +16,18 @@ from torch.nn.parallel import DistributedDataParallel
 from ..console import note
 from ..distributed.fsdp import is_fsdp
 from ..distributed.group import Number, all_gather_object, gather, to_vector
+from ..errors import UserError
 from ..ranks import is_distributed
+from .grad import Gradients, add_gradients, local_gradients, take_gradients, total_norm
 
 BUCKET = 1 << 24  # numbers in one all-reduce of the plain sum, which need as much memory again
 DDP_BUCKET = 25 << 20  # bytes; a model of one bucket has nothing to overlap
 NONE, DENSE, SPARSE = 0, 1, -1  # kinds of gradient, whose sum over the ranks keeps the sign
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 EARLIER_RELEASE = "the run began under an earlier release"
+LATE_SPARSE = (
+    "a gradient has become sparse, which DDP cannot sum during the backward pass: set distributed.overlap=false"
+)
 
 
 class _Identity(nn.Module):
@@ -40,24 +46,80 @@ class _Identity(nn.Module):
 
 
 class OverlappedSum:
-    """Sums the gradients of these parameters over all ranks, during a step's last backward pass.
+    """Sums the gradients of these parameters over all ranks, during the backward pass of a step's last micro-batch.
 
     DDP wraps the final loss here, and not the model. So it sees just the parameters which that loss reaches, whatever
     `forward` returned and train.py added. It fixes its parameters when it is built: for others, build another.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], device: torch.device, reduce_dtype: torch.dtype) -> None:
-        self.parameter_ids = set(map(id, parameters))
+    def __init__(self, parameters: list[Tensor], device: torch.device, reduce_dtype: torch.dtype) -> None:
+        self.parameters, self.parameter_ids = parameters, set(map(id, parameters))
+        self.device, self.reduce_dtype = device, reduce_dtype
         # find_unused_parameters also keeps DDP from regrouping its buckets after a step. On three ranks or more that
         # would change the rounding, and a resumed run would differ.
-        self.ddp = DistributedDataParallel(
-            _Identity(parameters, device), init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
-        )
+        holder = _Identity(parameters, device)
+        self.ddp = DistributedDataParallel(holder, init_sync=False, find_unused_parameters=True)
         self.ddp.register_comm_hook(reduce_dtype, _sum_bucket)
+        self._is_used: list[bool] = []  # by this rank
+        self._late: Gradients = []  # what came after DDP had sent
 
-    def backward(self, loss: Tensor, weight: Tensor, **options: Any) -> None:
-        """Runs the backward pass. Collective."""
-        self.ddp(lambda: loss).backward(weight, **options)
+    def backward(self, loss: Tensor, weight: Tensor | None, **options: Any) -> None:
+        """Runs the micro-batch's first backward pass. Collective."""
+        nodes = graph_of(loss)
+        if is_nested(nodes) or options.get("inputs") is not None or options.get("create_graph"):
+            loss.backward(weight, **options)  # DDP cannot follow such a pass, and only sends afterwards
+            loss, weight, options, nodes = torch.zeros((), device=self.device), None, {}, set()
+        reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        self._is_used = [parameter.grad is not None or id(parameter) in reached for parameter in self.parameters]
+        for parameter, is_used in zip(self.parameters, self._is_used, strict=True):
+            if not is_used:  # DDP expects a gradient after any backward pass, also one that has since been zeroed
+                parameter.grad = torch.zeros_like(parameter)
+        try:
+            self.ddp(lambda: loss).backward(weight, **options)
+        except RuntimeError as error:
+            if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in self.parameters):
+                raise UserError(LATE_SPARSE) from error
+            raise
+
+    def backward_again(self, loss: Tensor, weight: Tensor, **options: Any) -> None:
+        """Runs a further backward pass, and keeps its gradient for `finish` to sum."""
+        summed = take_gradients(self.parameters)
+        add_gradients(self._late)
+        loss.backward(weight, **options)
+        self._late = take_gradients(self.parameters)
+        add_gradients(summed)
+
+    def finish(self, parameters: list[Tensor], numbers: Sequence[Number]) -> tuple[list[float], float]:
+        """Is `sum_gradients`, for all that DDP has not summed. Collective."""
+        rest = [parameter for parameter in parameters if id(parameter) not in self.parameter_ids]
+        own = [*numbers, bool(self._late), *self._is_used]
+        summed, norm = sum_gradients(rest, local_gradients(self.parameters), own, self.device, self.reduce_dtype)
+        has_late, *users = summed[len(numbers) :]
+        for parameter, count in zip(self.parameters, users, strict=True):
+            if not count:
+                parameter.grad = None
+        if has_late:
+            early = take_gradients(self.parameters)
+            add_gradients(self._late)
+            sum_gradients(self.parameters, [], [], self.device, self.reduce_dtype)
+            add_gradients(early)
+            self._late, norm = [], total_norm(local_gradients(parameters)).item()
+        return summed[: len(numbers)], norm
+
+
+def graph_of(loss: Tensor) -> set[Any]:
+    """Returns the nodes that the loss's backward pass would visit."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen
+
+
+def is_nested(nodes: set[Any]) -> bool:
+    """Tells whether one is a reentrant checkpoint, which hides the parameters inside it."""
+    return any("CheckpointFunction" in kind.__name__ for kind in set(map(type, nodes)))
 
 
 def _sum_bucket(reduce_dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -69,18 +131,22 @@ def _sum_bucket(reduce_dtype: torch.dtype, bucket: dist.GradBucket) -> torch.fut
     return work.get_future().then(lambda done: gradients.copy_(done.value()[0]))
 
 
+def wants_overlap(setting: str | bool, task: nn.Module) -> bool:
+    size = sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
+    return size > DDP_BUCKET if setting == "auto" else bool(setting)
+
+
 class Overlap:
     """Chooses between the two sums, by distributed.overlap, the model, and what the run's first step shows.
 
-    That step always takes the plain sum, and looks for what DDP would get wrong. Checkpoints keep what it found, so
+    That step always takes the plain sum, and looks for what DDP cannot overlap. Checkpoints keep what it found, so
     every launch of a run makes the same choice.
     """
 
     def __init__(self, setting: str | bool, task: nn.Module, device: torch.device, reduce_dtype: torch.dtype) -> None:
         self.setting, self.task, self.device, self.reduce_dtype = setting, task, device, reduce_dtype
-        size = sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
-        is_asked = size > DDP_BUCKET if setting == "auto" else bool(setting)
-        self.is_wanted = is_asked and is_distributed() and not is_fsdp(task)
+        self.is_wanted = wants_overlap(setting, task) and is_distributed() and not is_fsdp(task)
+        self._sparse = {id(layer.weight) for layer in task.modules() if isinstance(layer, EMBEDDINGS) and layer.sparse}
         self.obstacle = ""
         self._sums: dict[str | None, OverlappedSum] = {}
 
@@ -97,6 +163,7 @@ class Overlap:
 
     def sum_for(self, phase: str | None, parameters: list[Tensor]) -> OverlappedSum:
         """Returns the phase's DDP, which is built anew when other parameters are trainable than before."""
+        parameters = [parameter for parameter in parameters if id(parameter) not in self._sparse]
         if phase not in self._sums or self._sums[phase].parameter_ids != set(map(id, parameters)):
             self._sums.pop(phase, None)
             # DDP sends its buckets in the reverse of this order, which should be that of the backward pass.
@@ -126,16 +193,6 @@ class SplitAtBuckets(nn.Module):
         with self._ddp[0].no_sync():
             self._ddp[0](lambda: outputs.append(self.module(*inputs)))
         return outputs[0]
-
-
-def has_nested_backward(loss: Tensor) -> bool:
-    """Tells whether a reentrant checkpoint lies below the loss. DDP cannot see the parameters inside one."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return any("CheckpointFunction" in node.name() for node in seen)
 
 
 @torch.no_grad()
@@ -176,10 +233,6 @@ def sum_gradients(
             values = parameter.grad[rows]
             parameter.grad = torch.sparse_coo_tensor(rows[None], values, parameter.shape, check_invariants=False)
     return sums[len(parameters) :], norm
-
-
-def total_norm(tensors: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors))) if tensors else torch.zeros(())
 
 
 def _all_reduce(tensors: list[Tensor], dtype: torch.dtype) -> None:

@@ -67,6 +67,14 @@ class Placement(Generic[M]):
         if not self.is_whole:
             _return_freed_memory()
 
+    @property
+    def fits_one_device(self) -> bool:
+        """Under FSDP a large task goes there a unit at a time, unless a lazy module needs a pass first."""
+        weights = list(self.task.parameters())
+        if not (self.is_whole and self.layout.fsdp) or any(map(is_lazy, weights)):
+            return self.is_whole
+        return sum(weight.nbytes for weight in weights) <= SMALL_MODEL
+
     def main_process_first(self, work: Callable[[], T]) -> T:
         """Runs work that comes before `place` and seldom needs the weights, such as opening the data."""
         if not self.is_whole:
@@ -81,7 +89,8 @@ class Placement(Generic[M]):
     def place(self, with_weights: Callable[[], None]) -> None:
         """Moves or shards the task. `with_weights` runs before sharding if it can, to give lazy modules a shape."""
         task, layout = self.task, self.layout
-        if self.is_whole:
+        fits_one_device = self.fits_one_device
+        if fits_one_device:
             begin_training(task.to(self.device))
             with_weights()
             barrier()
@@ -92,7 +101,7 @@ class Placement(Generic[M]):
         else:
             for tensor in named_tensors(task).values():
                 broadcast_tensors([tensor])
-        if not self.is_whole:
+        if not fits_one_device:
             self.pager.fill_the_rest()  # such as a model that the task keeps outside its modules
             begin_training(task)
             with_weights()

@@ -11,6 +11,7 @@ from ..distributed.group import Number, all_gather_object, all_reduce_numbers, t
 from ..errors import UserError
 
 TERM = "loss/"  # the start of the name of a loss's term
+NO_MEAN = float("nan")  # of no items. By its identity, the console tells it from a mean that is not finite
 Sums = dict[str, tuple[Any, Any]]  # each metric's total and count, as tensors or numbers
 
 
@@ -65,11 +66,11 @@ def add_to(sums: Sums, name: str, total: Number, count: Number) -> None:
 
 def averages(sums: Sums) -> dict[str, float]:
     """Returns each mean, and first `loss`, which is the sum of its terms' means."""
-    means = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
+    means = {name: total / count if count else NO_MEAN for name, (total, count) in sums.items()}
     if "loss" in sums or not sums:
         return {"loss": means["loss"], **means} if sums else {}
     filled = [means[name] for name, (_, count) in loss_terms(sums).items() if count]
-    return {"loss": sum(filled) if filled else math.nan, **means}
+    return {"loss": sum(filled) if filled else NO_MEAN, **means}
 
 
 def flatten_sums(sums: Sums, names: Sequence[str]) -> list[Number]:

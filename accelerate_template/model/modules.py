@@ -19,7 +19,7 @@ from ..distributed.group import all_gather_object
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
-INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 CHECKSUM_CHUNK = 1 << 22  # numbers; a sum copies them as int64
 
 
@@ -160,15 +160,16 @@ def frozen_checksum(model: nn.Module, of_copies: bool = False) -> str | None:
     """Returns a checksum of the frozen weights that is the same on any device and layout. Collective under FSDP."""
     if not (tensors := list(frozen_tensors(model, of_copies).values())):
         return None
-    sums = torch.stack([_sum_of_bits(local_part(tensor.detach())) for tensor in tensors]).tolist()
+    sums = torch.stack([sum_of_bits(tensor) for tensor in tensors]).tolist()
     if any(map(is_sharded, tensors)):
         by_tensor = zip(tensors, *all_gather_object(sums), strict=True)
         sums = [sum(by_rank[: shard_count(tensor)]) for tensor, *by_rank in by_tensor]
     return hashlib.sha256(str([total % 2**64 for total in sums]).encode()).hexdigest()[:16]
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    bits = tensor.reshape(-1).view(INTEGER_OF_SIZE[tensor.element_size()])
+def sum_of_bits(tensor: Tensor) -> Tensor:
+    """Of this rank's part."""
+    bits = local_part(tensor.detach()).to_dense().reshape(-1).view(INTEGER_OF_SIZE[tensor.element_size()])
     return torch.stack([chunk.sum() for chunk in bits.split(CHECKSUM_CHUNK)]).sum()
 
 

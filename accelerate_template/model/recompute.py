@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..distributed.fsdp import blocks
+from ..distributed.group import current_forward
 
 
 def checkpoint_activations(task: nn.Module) -> None:
@@ -20,18 +22,21 @@ def _recompute_in_backward(block: nn.Module) -> None:
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         first_buffers = {name: buffer.clone() for name, buffer in block.named_buffers()}
-        is_first_pass = True
+        is_first_pass, forward_pass = True, None if torch.compiler.is_compiling() else current_forward.get()
 
-        def from_the_first_buffers(*args: Any, **kwargs: Any) -> Any:
+        def as_at_first(*args: Any, **kwargs: Any) -> Any:
             nonlocal is_first_pass
             updated = {} if is_first_pass else _swap_buffers(block, first_buffers)
             is_first_pass = False
+            token = current_forward.set(forward_pass)  # on a GPU, the backward pass has a thread of its own
             try:
                 return forward(*args, **kwargs)
             finally:
+                current_forward.reset(token)
                 _swap_buffers(block, updated)
 
-        return checkpoint(from_the_first_buffers if first_buffers else forward, *args, use_reentrant=False, **kwargs)
+        is_plain = torch.compiler.is_compiling() and not first_buffers  # the compiler cannot trace the other
+        return checkpoint(forward if is_plain else as_at_first, *args, use_reentrant=False, **kwargs)
 
     block.forward = checkpointed
 

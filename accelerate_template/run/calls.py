@@ -1,4 +1,4 @@
-"""Sees which calls train.py makes in a run's first step, so that an edit leaves none out silently."""
+"""Sees which calls train.py makes in its first steps, so that an edit leaves none out silently."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -6,31 +6,34 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 
-from ..console import warn
-from ..distributed.fsdp import is_sharded
 from ..errors import UserError
-from ..step.gradients import GradientAccumulator, StepResult
+from ..model.grad import local_gradients
+from ..step.gradients import StepResult
 from ..step.optimizers import PhaseOptimizer
 from ..task import overrides
 from .setup import Setup
 from .state import Parts
 
-STRAY_BACKWARD = (
-    "a backward pass did not start from the loss of run.loss, so its gradient is not weighed by its share of the "
-    "batch, and changes with the processes and micro-batches. Add its term to the loss instead"
-)
+
+class MissingCall(UserError):
+    """The steps since the last checkpoint were wrong, and must not be saved."""
 
 
 class CallCheck:
-    """For each step until one has made an update: `watch`, and then `require`. `in_phase` is a model with phases."""
+    """For each step until it `is_done`: `watch`, `before_pass`, and `require`. `in_phase` is a model with phases.
 
-    def __init__(self, setup: Setup, parts: Parts, gradients: GradientAccumulator, in_phase: nn.Module | None) -> None:
-        self.setup, self.parts, self.gradients, self.in_phase = setup, parts, gradients, in_phase
+    An update may take several steps, so what became of a gradient shows only when the next pass begins.
+    """
+
+    def __init__(self, setup: Setup, parts: Parts, in_phase: nn.Module | None, code: str) -> None:
+        self.code = code
+        self.setup, self.parts, self.in_phase = setup, parts, in_phase
         self._called: list[tuple[int, str]] = []  # in order
         self._unwatched: set[tuple[int, str]] = set()
         self._undo = ExitStack()
+        self._unused: set[PhaseOptimizer] = set()  # whose usable gradient has had no update yet
+        self._has_updated, self.is_done = False, bool(setup.folder.start)  # unless the checkpoint says otherwise
 
     def watch(self, results: Mapping[PhaseOptimizer, StepResult]) -> None:
         """`results` will fill with what each phase of the step finds."""
@@ -43,13 +46,38 @@ class CallCheck:
         for owner, method in watched:
             if owner is not None:
                 self._watch(owner, method)
-        self._watch_backward_passes()
+        self._called, self.is_done = [], self._has_updated
+
+    def before_pass(self, optimizer: PhaseOptimizer) -> None:
+        gradients = local_gradients(optimizer.parameters())
+        was_zeroed = (id(optimizer), "zero_grad") in self._called or optimizer.dropped or not gradients
+        if was_zeroed and optimizer in self._unused and not self.is_done:
+            self.require_updates()
+        if self.is_done and optimizer.has_stepped and not was_zeroed and any(gradient.any() for gradient in gradients):
+            _refuse("did not call optimizer.zero_grad, so gradients add up over the steps")
+
+    def state_dict(self) -> dict[str, Any]:
+        unused = [optimizer.phase for optimizer in self.parts.optimizers if optimizer in self._unused]
+        return {"code": self.code, "unused": unused, "has_updated": self._has_updated, "is_done": self.is_done}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A loop that has been edited is checked anew."""
+        self.is_done = state["is_done"] and state["code"] == self.code
+        if state["code"] == self.code:
+            self._has_updated = state["has_updated"]
+            self._unused = {optimizer for optimizer in self.parts.optimizers if optimizer.phase in state["unused"]}
+
+    def require_updates(self) -> None:
+        if self._unused:
+            _refuse("did not call optimizer.step, so the weights do not move")
 
     def stop(self) -> None:
         self._undo.close()
 
     def require(self) -> None:
         self.stop()
+        if self.is_done:
+            return
         results = self._results
         config, task, accelerator = self.setup.config, self.setup.task, self.setup.accelerator
         if not results:
@@ -63,18 +91,20 @@ class CallCheck:
         if self.in_phase is not None:
             self._require(self.in_phase, "forward", "run.model", "the task is not told the phase")
         for optimizer, clipper in zip(self.parts.optimizers, self.parts.clippers, strict=True):
-            if result := results.get(optimizer):
-                self._require(optimizer, "zero_grad", "optimizer.zero_grad", "gradients add up over the steps")
-            if result and result.usable:
-                self._require(optimizer, "step", "optimizer.step", "the weights do not move")
-            if result and result.usable and (mode := config.clip.mode) != "none":
+            if not (optimizer in results and results[optimizer].usable):
+                continue
+            if not (optimizer.has_stepped or (id(optimizer), "step") in self._called):
+                self._unused.add(optimizer)
+                continue
+            self._unused.discard(optimizer)
+            self._has_updated = True
+            if (mode := config.clip.mode) != "none":
                 self._require(clipper, "clip_gradients", "clip_gradients", f"clip.mode={mode} has no effect")
             if self._is_out_of_order((id(clipper), "clip_gradients"), (id(optimizer), "step")):
                 _refuse("called clip_gradients after optimizer.step, where it has no effect")
-        has_updated = any(result.usable for result in results.values())
-        if has_updated and config.ema.decay is not None:
+        if self._has_updated and config.ema.decay is not None:
             self._require(self.parts.ema, "update", "ema.update", "the EMA does not move")
-        if has_updated and overrides(task, "after_step"):
+        if self._has_updated and overrides(task, "after_step"):
             self._require(task, "after_step", "task.after_step", "the task's targets do not move")
 
     def _watch(self, owner: object, method: str, before: Callable[[], None] = lambda: None) -> None:
@@ -89,20 +119,9 @@ class CallCheck:
         vars(owner)[method] = watched
         self._undo.callback(vars(owner).pop, method)
 
-    def _watch_backward_passes(self) -> None:
-        """Warns of one that the loop has not weighed."""
-        strays: list[bool] = []
-        self._undo.callback(lambda: warn(STRAY_BACKWARD) if any(strays) else None)
-        for parameter in self.setup.task.parameters():
-            if parameter.requires_grad and not is_sharded(parameter):
-                # A hook on the parameter itself would slow every later step, even once it is removed.
-                node = get_gradient_edge(parameter).node
-                hook = node.register_prehook(lambda _: strays.append(not self.gradients.is_in_backward))
-                self._undo.callback(lambda hook, _node_to_keep_alive: hook.remove(), hook, node)
-
     def _require_gradients(self, optimizer: PhaseOptimizer) -> None:
         has_none = all(parameter.grad is None for parameter in optimizer.parameters())
-        if has_none and optimizer in self._results and optimizer.has_usable_gradients:
+        if has_none and not self.is_done and optimizer in self._results and optimizer.has_usable_gradients:
             _refuse("called optimizer.zero_grad just before optimizer.step, so the weights do not move")
 
     def _require(self, owner: object, method: str, call: str, otherwise: str) -> None:
@@ -115,4 +134,4 @@ class CallCheck:
 
 
 def _refuse(problem: str) -> NoReturn:
-    raise UserError(f"the first step in train.py {problem}. If that is meant, pass check_calls=False to launch.start")
+    raise MissingCall(f"the step in train.py {problem}. If that is meant, pass check_calls=False to launch.start")

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from typing import TYPE_CHECKING
@@ -14,11 +15,13 @@ from ..data.seeds import fork_rng
 from ..distributed.rendezvous import run_on_main
 from ..distributed.stopping import StopRequest
 from ..errors import UserError
+from ..files import digest
 from ..log.display import say_summary
 from ..log.launches import earlier_code
 from ..log.trackers import require_trackers
 from ..model.large_models import without_weights
 from ..step.optimizers import PhaseOptimizer
+from ..step.schedulers import has_own_scheduler
 from ..step.splits import open_splits
 from ..step.trained import WeightAverage
 from ..store.folder import RunFolder
@@ -108,6 +111,11 @@ class Launch:
         """The length of the run as a schedule sees it, whatever the budget. `run.progress.tick` counts up to it."""
         return self.setup.progress.length
 
+    def _is_schedule_open(self) -> bool:
+        """Tells whether neither the user nor an earlier launch has chosen schedule.kind."""
+        is_set = "kind" in self.folder.config.schedule.model_fields_set
+        return not (is_set or self.folder.exists or self.folder.branch)
+
     def start(
         self,
         optimizers: Sequence[PhaseOptimizer],
@@ -123,16 +131,22 @@ class Launch:
         Anything else with `state_dict` and `load_state_dict` can join by keyword. Collective.
         """
         parts = Parts(optimizers, clippers, ema, timer, extra)
+        calling = sys._getframe(1).f_code
+        loop_code = digest([calling.co_code.hex(), calling.co_names]) if check_calls else None
+        if self._is_schedule_open() and has_own_scheduler(self.task, optimizers):
+            self.setup.turn_schedule_off()
+            for optimizer in optimizers:
+                optimizer.ignores_schedule = True
         if self.config.train.decay_all:
             checks.check_decay_all(parts.optimizers)
         if not self.setup.optim.was_read:
             with suppress(UserError):  # a project need not have a default config
                 checks.warn_of_unused_optim(self.setup.optim, load_config().optim)
         if self.config.train.overfit:
-            self.run = OverfitCheck(self.setup, parts, check_calls)
+            self.run = OverfitCheck(self.setup, parts, loop_code)
         elif self.config.run.replay:
             self.run = Replay(self.setup, parts, self.on_exit)
         else:
-            self.run = Run(self.setup, parts, check_calls, self.stop, self.on_exit)
+            self.run = Run(self.setup, parts, loop_code, self.stop, self.on_exit)
         self.on_exit.callback(self.run.abandon_step)
         return self.run

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..data.loader import Batch
 from ..data.seeds import Seed, derive_seed, reseed
 from ..distributed.accelerator import compile_if_asked
+from ..distributed.agreement import begin_stage, require_on_all
 from ..distributed.group import all_reduce_numbers
 from ..distributed.stopping import StopRequest
 from ..errors import UserError
@@ -26,7 +27,7 @@ from ..step.evaluation import Scores
 from ..step.gradients import GradientAccumulator, StepResult
 from ..step.optimizers import PhaseOptimizer
 from .calls import CallCheck
-from .scoring import Scoring
+from .scoring import CutShort, Scoring
 from .setup import Setup
 from .state import Parts, State
 
@@ -40,26 +41,30 @@ class Flags(NamedTuple):
     save: float = 0
     seconds: float = 0  # on the clock of rank 0
     waited: float = 0  # for data, as the mean of all ranks
+    hurry: float = 0  # the stop came by a signal, whose sender may soon kill the run
 
 
 class Loop(ABC):
-    """Resumes the parts if there is a checkpoint. All that train.py calls here is collective."""
+    """Resumes the parts if there is a checkpoint. All that train.py calls here is collective.
 
-    def __init__(self, setup: Setup, parts: Parts, check_calls: bool) -> None:
+    `loop_code` is a checksum of train.py's loop, whose calls are checked when it is new. None turns that off.
+    """
+
+    def __init__(self, setup: Setup, parts: Parts, loop_code: str | None) -> None:
         self.setup, self.parts, self.config, self.task = setup, parts, setup.config, setup.task
         self.progress, self.timer, self.window = setup.progress, parts.timer, MetricWindow()
         self.gradients = GradientAccumulator(self.task, setup.accelerator, parts.optimizers)
         self.model = self._wrap_model()
-        self.state = State(setup, parts, self.gradients, self.window)
+        in_phase = self.model if parts.optimizers[0].phase else None
+        calls = CallCheck(setup, parts, in_phase, loop_code) if loop_code else None
+        self.state = State(setup, parts, self.gradients, self.window, calls)
         self.state.resume()
         self.state.require_saveable()
         self.window.start(self.timer.get_time(), self.progress.examples)
 
         self.first_step = self.progress.step  # of this launch
         self.scoring = Scoring(setup, parts)
-        self.calls: CallCheck | None = None
-        if check_calls and self.first_step == 0:
-            self.calls = CallCheck(setup, parts, self.gradients, self.model if parts.optimizers[0].phase else None)
+        self.calls = calls if calls and not calls.is_done else None
         # What goes into the flags:
         self.stop: StopRequest | None = None
         self.next_save = math.inf  # on the monotonic clock
@@ -76,7 +81,7 @@ class Loop(ABC):
         """Gives each global batch, until the run is finished or asked to stop. Between two, it logs and saves."""
         self.timer.resume()
         batches = self.load()
-        self.end_step()  # which is due if the last launch failed in that step's evaluation
+        self.end_step()  # which is due if the last launch ended before that step's evaluation
         while not self.should_end():
             self.batch = next(batches, None)
             if self.setup.rollouts or self.progress.step == self.first_step:
@@ -87,6 +92,8 @@ class Loop(ABC):
                 return
             self.results = {}
             self.is_evaluated = self.is_best = False
+            for optimizer in self.parts.optimizers:
+                optimizer.begin_step()
             if self.calls:
                 self.calls.watch(self.results)
             reseed(derive_seed(self.config.seed, Seed.BEFORE_STEP, self.progress.step), self.gradients.device)
@@ -101,7 +108,10 @@ class Loop(ABC):
     def _make_pass(self, batch: Batch, optimizer: PhaseOptimizer) -> Generator[Any, None, None]:
         is_first = optimizer not in self.results  # a closure's further passes do not count in the log
         if is_first:
+            if self.calls:
+                self.calls.before_pass(optimizer)
             self.before_pass(batch, optimizer)
+        begin_stage()
         yield from self.gradients.micro_batches(batch, optimizer)
         self.result = self.gradients.all_reduce(self._own_flags())
         self.flags = Flags(*self.result.flags)
@@ -116,6 +126,7 @@ class Loop(ABC):
             save=is_main and time.monotonic() > self.next_save,
             seconds=self.clock() if is_main else 0,
             waited=loader.waited / loader.world_size,
+            hurry=self.stop is not None and self.stop.was_signalled,
         )
 
     def _record(self, optimizer: PhaseOptimizer, result: StepResult) -> None:
@@ -146,7 +157,8 @@ class Loop(ABC):
 
     @property
     def grad_norm(self) -> float:
-        return self.result.grad_norm
+        """That of all that is in `.grad`, before clipping."""
+        return self.gradients.norm_to_clip()
 
     @property
     def batch_loss(self) -> float:
@@ -162,7 +174,7 @@ class Loop(ABC):
         """Logs the clipper's threshold, and any other number as train/NAME, with this step's line if it has one."""
         optimizer = self.gradients.optimizer
         if clip_threshold is not None:
-            self.window.add_clip(optimizer.phase, self.grad_norm, clip_threshold)
+            self.window.add_clip(optimizer.phase, self.gradients.last_norm, clip_threshold)
         for name, value in values.items():
             key = f"train/{optimizer.phase}/{name}" if optimizer.phase else f"train/{name}"
             self.window.updates[key] = value.detach().item() if isinstance(value, Tensor) else value
@@ -175,17 +187,23 @@ class Loop(ABC):
             raise UserError("the loop over run.micro_batches must run to its end, where the gradients are summed")
         if self.calls:
             self.calls.require()
-            self.calls = None if self.has_updated else self.calls  # only a step with an update must make them all
+            self.calls = None if self.calls.is_done else self.calls
+        if self.task.run_link.wants_to_end:
+            require_on_all("end_run")
         if not self.results:  # train.py skipped this step, but the ranks must still agree on when to stop
+            begin_stage()
             self.flags = Flags(*all_reduce_numbers(self._own_flags()))
         for optimizer, result in self.results.items():
             if result.sums:
                 self.window.add_rates(optimizer)
+        self.window.skipped_steps += any(result.sums and not result.usable for result in self.results.values())
         self.progress.advance(self.batch, self.flags.seconds)
         self.batch, self.progress.is_pending = None, True
         self.setup.tell_task()
-        if self.gradients.sharded:  # so that evaluation and checkpoints have their memory
-            self.task.zero_grad()
+        if self.calls and self.setup.is_finished:
+            self.calls.require_updates()
+        for optimizer in self.parts.optimizers if self.gradients.sharded else ():
+            optimizer.free_gradients()  # so that evaluation and checkpoints have their memory
         self._look_for_faults_early()
 
     def _look_for_faults_early(self) -> None:
@@ -195,7 +213,7 @@ class Loop(ABC):
                 self.setup.require_unchanged_frozen()
                 if self.setup.needs_dry_run:
                     self.setup.dry_run()
-        may_try = self.scoring.is_untried and self.should_evaluate()
+        may_try = self.scoring.is_untried and self.should_evaluate() and not self.flags.hurry
         if may_try and self.progress.seconds_until(self.config.eval.every) > LONG_WAIT:
             with self.untimed():
                 self.scoring.try_early()
@@ -203,14 +221,20 @@ class Loop(ABC):
     def evaluation_is_due(self) -> bool:
         """Tells whether eval.every or the end of the run asks for an evaluation after this step."""
         self.count_step()  # if train.py has not
+        return self._owes_evaluation() and not self.flags.hurry
+
+    def _owes_evaluation(self) -> bool:
         is_due = self.progress.is_due(self.config.eval.every) or self.task.run_link.wants_to_end
         return is_due and not self.is_evaluated and self.should_evaluate()
 
     def evaluate(self) -> None:
-        """Scores the model and its EMA."""
+        """Scores the model and its EMA. A stop signal cuts that short, and the next launch makes up for it."""
         self.count_step()  # if train.py has not
-        self.scores, self.is_best = self.scoring.evaluate()
-        self.is_evaluated = True
+        try:
+            self.scores, self.is_best = self.scoring.evaluate(self.stop)
+            self.is_evaluated = True
+        except CutShort:
+            self.flags = self.flags._replace(stop=1, hurry=1)
 
     def end_step(self) -> None:
         """Does what train.py has left undone of counting and evaluating, and then what follows a step."""
@@ -219,7 +243,7 @@ class Loop(ABC):
             if self.evaluation_is_due():
                 with self.untimed():
                     self.evaluate()
-            self.progress.is_pending = False
+            self.progress.is_pending = self._owes_evaluation()
             self.after_step()
 
     @abstractmethod

@@ -34,8 +34,8 @@ def config_for_overfit(config: Config) -> Config:
 
 
 class OverfitCheck(Loop):
-    def __init__(self, setup: Setup, parts: Parts, check_calls: bool) -> None:
-        super().__init__(setup, parts, check_calls)
+    def __init__(self, setup: Setup, parts: Parts, loop_code: str | None) -> None:
+        super().__init__(setup, parts, loop_code)
         self._has_passed = False
         self.progress.rollouts = None  # so that the first one is not used up
         self.losses: dict[str | None, list[float]] = {}  # by phase

@@ -49,7 +49,7 @@ class Replay(Loop):
     """Repeats a run from the last checkpoint before a step, and reports on that step's examples and gradients."""
 
     def __init__(self, setup: Setup, parts: Parts, on_exit: ExitStack) -> None:
-        super().__init__(setup, parts, check_calls=False)
+        super().__init__(setup, parts, loop_code=None)
         self.target: int = self.config.run.replay or 0
         scratch = Path(on_exit.enter_context(tempfile.TemporaryDirectory()))  # for whatever the task writes
         self.task.run_info = self.task.run_info._replace(dir=scratch)
@@ -100,10 +100,17 @@ class Replay(Loop):
             verdict, is_error = self._compare_with_log()
             self._say_report(verdict)
             if is_error:
+                if changes := self._later_changes():
+                    raise RunError(f"{verdict} The run has since gone on with other settings: {'; '.join(changes)}")
                 if changed := changed_files(self.setup.folder.path):
                     raise RunError(f"{verdict} The code has changed since the run, in {name_files(changed)}")
                 raise RunError(f"{verdict} Has the data or a package changed? If not, `make test` tells the cause")
         return {"status": "replayed", **self.report}
+
+    def _later_changes(self) -> list[str]:
+        launches = read_launches(self.setup.folder.path)[1:]
+        later = [launch for launch in launches if launch["step"] > self.first_step]
+        return [change for launch in later for change in launch.get("changes", [])] + self.setup.folder.changes
 
     def _announce(self) -> None:
         loader, progress = self.setup.loader, self.progress

@@ -1,80 +1,165 @@
 """Saves a run after a fault, if its state is still that of the last finished step."""
 
+import json
 from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
 
-from ..data.datasets import Feed
+import torch
+from torch import Tensor
+
+from ..data.datasets import Endless, Feed
 from ..data.loader import Batch
-from ..distributed.fsdp import local_part
+from ..distributed.agreement import begin_stage, failing_together
+from ..distributed.fsdp import local_part, reshard
+from ..distributed.group import all_reduce_numbers
 from ..distributed.rendezvous import FAREWELL, Job, poll
-from ..model.modules import edit_count, list_tensors, modules_with_extra_state
+from ..model.modules import edit_count, list_tensors, modules_with_extra_state, sum_of_bits
+from ..model.serialize import pack
 from ..store.checkpointer import Checkpointer
-from ..task import overrides
 from .loop import Loop
+
+GLANCE = 256  # numbers of each weight
+OF_THE_TASK = ("task", "schedulers", "switches", "run/kept", "run/rollouts")  # the parts that its code can move
 
 
 class Rescue:
-    """That is so in an evaluation. In a step's first pass it can be made so, if only buffers have moved."""
+    """Notes the state before it calls on the user's code, and after a fault looks whether it is still the same.
+
+    Evaluations and rollouts are slow, and get a checksum. A step can afford only a `Glance` at the weights, so one
+    with state of other kinds is saved only if its fault came while an example was read.
+    """
 
     def __init__(self, loop: Loop, checkpointer: Checkpointer) -> None:
         self.loop, self.checkpointer, self.task, self.gradients = loop, checkpointer, loop.task, loop.gradients
-        self._before_step: object = None
-        self._was_edited = False
+        self.is_loading = False
+        self._checksum: object = None
+        self._glance = Glance()
+        self._was_edited = False  # before the step's first pass, in what a pass may change too
+        self._buffers: object = None
+        self._link: dict[str, Any] = {}
+        self._rates: list[Any] = []
+        loop.scoring.on_begin = self._note_all
 
     def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Passes the batches on, and notes the state as each step finds it."""
-        has_hook = overrides(self.task, "before_step")
-        for batch in batches:
-            self._before_step = self._traces_of_edits() if has_hook else None
+        setup = self.loop.setup
+        is_indexed = not isinstance(setup.loader.dataset, Endless)
+        while True:
+            self._checksum, self.is_loading = None, True
+            if setup.rollouts and not len(setup.rollouts.examples):
+                self._note_all()
+            elif not is_indexed:
+                self._note_weights()
+            with failing_together(_has_any_failed) if self.gradients.sharded and is_indexed else nullcontext():
+                batch = next(batches, None)
+            self._checksum, self.is_loading = None, False
+            if batch is None:
+                return
+            self._note_weights()
             yield batch
 
     def before_first_pass(self) -> None:
-        self._was_edited = self._before_step is not None and self._before_step != self._traces_of_edits()
+        self._was_edited = self._buffers != self._buffer_stamp()
 
     def save(self, saved_step: int) -> bool:
         """Tells whether the last finished step is in a checkpoint now."""
-        loop = self.loop
-        is_in_first_pass = loop.batch is self.gradients.batch and not loop.results
-        if loop.scoring.is_under_way:
-            return self._write()
-        if not (is_in_first_pass and self._undo_step()):
-            return False
-        return saved_step > 0 if loop.progress.step == saved_step else self._write()
+        if self.loop.progress.step == saved_step and (self.loop.batch or self.is_loading):
+            return saved_step > 0
+        return self._is_as_it_was() and self._write()
 
-    def _undo_step(self) -> bool:
-        """Takes back a step that has not updated anything, unless it may have moved state that we cannot restore."""
-        loader = self.loop.setup.loader
-        has_moved_data = isinstance(loader.dataset, Feed) and loader.dataset.has_state
-        has_lost_order = loader.settings.has_own_order and len(loader.order.drawn) > 1
-        has_other_state = self.loop.parts.extra or any(True for _ in modules_with_extra_state(self.task))
-        if has_moved_data or has_lost_order or has_other_state or self._was_edited:
-            return False
-        self.task.zero_grad()
-        self.gradients.buffers.roll_back()
-        return all(local_part(parameter).isfinite().all() for parameter in self.task.parameters())
+    def _note_all(self) -> None:
+        self._checksum, self._link = self._take_checksum(), self.task.run_link.state_dict()
 
-    def _traces_of_edits(self) -> object:
-        """Returns something that differs once `before_step` has changed any state that a checkpoint holds."""
-        tensors = [*list_tensors(self.task, "parameters"), *list_tensors(self.task, "buffers")]
-        unscheduled = self.loop.parts.optimizers if self.loop.config.schedule.kind == "none" else []
-        rates = [group.get("lr") for optimizer in unscheduled for group in optimizer.param_groups]
-        return list(map(id, tensors)), edit_count(tensors), rates, dict(self.task.run_link.logged)
+    def _note_weights(self) -> None:
+        self._glance.take(list_tensors(self.task, "parameters"))
+        self._buffers, self._link, self._was_edited = self._buffer_stamp(), self.task.run_link.state_dict(), False
+        self._rates = self._own_rates()
+
+    def _is_as_it_was(self) -> bool:
+        loop, data = self.loop, self.loop.setup.loader.dataset
+        if self.is_loading and not isinstance(data, Endless):
+            return True
+        if self._checksum and (self.is_loading or loop.scoring.is_under_way):
+            self.task.run_link.load_state_dict(self._link)
+            return self._checksum == self._take_checksum()
+        if not (self.is_loading or (loop.batch and not loop.results)):
+            return False
+        has_objects = loop.parts.extra or loop.state.kept.objects() or [*modules_with_extra_state(self.task)]
+        if has_objects or (isinstance(data, Feed) and data.has_state) or not self._undo_pass():
+            return False
+        self.task.run_link.load_state_dict(self._link)
+        reshard(self.task)
+        weights = list_tensors(self.task, "parameters")
+        is_finite = all(local_part(weight).isfinite().all() for weight in weights)
+        return is_finite and self._glance.is_same(weights) and self._rates == self._own_rates()
+
+    def _undo_pass(self) -> bool:
+        """Takes back what a pass has done to the buffers and the gradients, and tells whether that was all."""
+        has_begun = self.loop.batch is self.gradients.batch
+        if has_begun:
+            self.gradients.buffers.roll_back()
+        for optimizer in self.loop.parts.optimizers if self.loop.batch else ():
+            if optimizer.has_carried_into_step:
+                return False
+            optimizer.has_partial_gradients = False
+            optimizer.zero_grad()
+        return not self._was_edited if has_begun else self._buffers == self._buffer_stamp()
+
+    def _buffer_stamp(self) -> object:
+        buffers = list_tensors(self.task, "buffers")
+        return buffers and (list(map(id, buffers)), edit_count(buffers))
+
+    def _own_rates(self) -> list[Any]:
+        """Our schedule sets the rates anew in each step, so only the task's own are state."""
+        unscheduled = self.loop.parts.optimizers if self.loop.config.schedule.kind == "none" else ()
+        return [group.get("lr") for optimizer in unscheduled for group in optimizer.param_groups]
+
+    def _take_checksum(self) -> object:
+        packed, tensors = pack(self.loop.state.state_dict([*OF_THE_TASK, *self.loop.parts.extra]))
+        return json.dumps(packed), [int(sum_of_bits(tensor)) for tensor in tensors.values()], self._own_rates()
 
     def _write(self) -> bool:
         """The others may be stuck in a collective. Without FSDP one rank can save alone; with it, all must come."""
-        step, job = self.loop.progress.step, Job.current
+        job, is_sharded = Job.current, self.gradients.sharded
         is_first = not job or job.rank == 0
-        if job and self.gradients.sharded:
+        if job and is_sharded:
             job.store.add("fault/ready", 1)
             if not poll(lambda: job.store.add("fault/ready", 0) == job.world_size, FAREWELL):
                 return False
-        elif job and job.rank and self.loop.parts.ema and self.gradients.buffers.current():
-            # This rank's average of BatchNorm's statistics is its own, and only that of rank 0 counts.
-            if not poll(lambda: job.store.add("fault/first", 0) > 0, FAREWELL):
-                return False
         elif job:
             is_first = job.store.add("fault/first", 1) == 1
-        if is_first or self.gradients.sharded:
-            self.checkpointer.save_after_fault(step, alone=not self.gradients.sharded)
+        if is_first or is_sharded:
+            self.checkpointer.save_after_fault(self.loop.progress.step, alone=not is_sharded)
         if job:  # whoever reports the fault ends all ranks, so that waits for the checkpoint
             job.store.set("fault/saved", "") if is_first else job.wait_for("fault/saved")
         return True
+
+
+class Glance:
+    """Sees if weights are replaced or changed in place. A change through `.data` shows only in their first numbers."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._starts: list[Tensor] = []  # views
+        self._edits, self._numbers = 0, torch.zeros(0)
+
+    def take(self, weights: list[Tensor]) -> None:
+        if (addresses := _addresses_of(weights)) != self._addresses:
+            parts = [local_part(weight.detach()) for weight in weights if weight.device == weights[0].device]
+            self._addresses = addresses
+            self._starts = [part.as_strided([min(GLANCE, part.numel())], [1]) for part in parts]
+        self._edits, self._numbers = edit_count(weights), torch.cat(self._starts)
+
+    def is_same(self, weights: list[Tensor]) -> bool:
+        is_in_place = _addresses_of(weights) == self._addresses and edit_count(weights) == self._edits
+        return is_in_place and torch.cat(self._starts).equal(self._numbers)
+
+
+def _addresses_of(weights: list[Tensor]) -> list[int]:
+    return [weight.data_ptr() or id(weight) for weight in weights]  # a sharded one has no address
+
+
+def _has_any_failed(has_failed: bool) -> float:
+    begin_stage()
+    return all_reduce_numbers([has_failed])[0]

@@ -1,6 +1,7 @@
 """The loop with a run folder: it logs and saves between steps, and stops when it is asked to."""
 
 import math
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -9,11 +10,13 @@ from typing import Any
 
 from ..config import trust
 from ..data.loader import Batch
+from ..distributed.agreement import OtherRankFailed
 from ..distributed.devices import warn_of_idle_gpus
-from ..distributed.rendezvous import barrier, run_on_main
+from ..distributed.rendezvous import FAREWELL, Job, barrier, poll, run_on_main
 from ..distributed.shutdown import Failure, is_lost_contact, on_failure
 from ..distributed.stopping import StopRequest
 from ..errors import ExportError, RunError, UserError
+from ..files import fsync
 from ..log.display import say_header, say_summary
 from ..log.launches import LaunchRecord, describe_layout
 from ..log.logger import Logger, copy_log
@@ -25,10 +28,12 @@ from ..step.non_finite import Diverged
 from ..step.optimizers import PhaseOptimizer
 from ..step.trained import export_task, save_final_weights, save_reference
 from ..store import checkpoint
-from ..store.checkpoint import BEST, LATEST, list_checkpoints, run_of
+from ..store.checkpoint import BEST, LATEST, list_checkpoints, run_of, step_of
 from ..store.checkpointer import Checkpointer
+from ..store.folder import REFERENCE
 from ..store.records import Json
 from ..store.upgrade import FORMAT
+from .calls import MissingCall
 from .loop import LONG_WAIT, Loop
 from .rescue import Rescue
 from .setup import Setup
@@ -39,8 +44,10 @@ NOTHING_IN_ROLLOUTS = "no step had anything to learn from: every rollout was emp
 
 
 class Run(Loop):
-    def __init__(self, setup: Setup, parts: Parts, check_calls: bool, stop: StopRequest, on_exit: ExitStack) -> None:
-        super().__init__(setup, parts, check_calls)
+    def __init__(
+        self, setup: Setup, parts: Parts, loop_code: str | None, stop: StopRequest, on_exit: ExitStack
+    ) -> None:
+        super().__init__(setup, parts, loop_code)
         self.folder, self.on_exit = setup.folder, on_exit
         self.stop: StopRequest = stop
         config, folder, step = self.config, self.folder, self.progress.step
@@ -51,10 +58,12 @@ class Run(Loop):
         barrier()
 
         stop.listen()
+        if folder.checkpoint and setup.has_new_reference:  # before task.json says that it is there
+            save_reference(self.task, folder.path)
         folder.begin(self.task.assets, branched_from=folder.origin, **setup.facts)
         self.task.run_info = self.task.run_info._replace(dir=folder.path)
         if not folder.checkpoint:
-            save_reference(self.task, folder.path)
+            self._save_reference()
         keep, keep_every = config.checkpoint.keep, config.checkpoint.keep_every
         self.checkpointer = Checkpointer(folder.path, self.state.state_dict, keep, keep_every, folder.check)
         self.rescue = Rescue(self, self.checkpointer)
@@ -65,9 +74,17 @@ class Run(Loop):
         if folder.branch and is_main_process():
             copy_log(run_of(folder.branch), folder.path, step)
         self._write_summary("running")
-        self.logger = Logger(folder.path, self.task, folder.check)
+        self.logger = Logger(folder.path, self.task, step - self.progress.is_pending, folder.check)
         on_exit.enter_context(on_failure(self._record_failure))
         self._complete_checkpoints()
+
+    def _save_reference(self) -> None:
+        """A branch takes its parent's file, as the task's copies may have moved on from it."""
+        parents = self.folder.branch and self.folder.source["reference"] and run_of(self.folder.branch) / REFERENCE
+        if parents and self.setup.facts["reference"]:
+            run_on_main(lambda: fsync(shutil.copyfile(parents, self.folder.path / REFERENCE)))
+        else:
+            save_reference(self.task, self.folder.path)
 
     def load(self) -> Iterator[Batch]:
         batches: Any = super().load()
@@ -83,8 +100,12 @@ class Run(Loop):
             with self.untimed():
                 self.folder.check()
                 self.launch_record.update_code()
-        self._write_log()
-        self._save()
+        if self.progress.is_pending:  # the next launch evaluates this step, and writes its line again
+            self._save()
+            self._write_log()
+        else:
+            self._write_log()
+            self._save()
 
     def _write_log(self) -> None:
         row: dict[str, Any] = self.scores
@@ -99,7 +120,7 @@ class Run(Loop):
         if row:
             self.window.remember(row)
             row = {"step": self.progress.step, **row, "train_seconds": self.timer.get_time()}
-            self.logger.write(row, self.progress.done)
+            self.logger.write(row, self.progress.done, is_final=not self.progress.is_pending)
 
     def _save(self) -> None:
         settings, step = self.config.checkpoint, self.progress.step
@@ -124,7 +145,8 @@ class Run(Loop):
     def finish(self) -> Json:
         if self.summary:
             return self.summary
-        if self.batch or self.progress.is_pending:  # train.py has left its loop by `break`
+        is_saved = self._saved_step == self.progress.step and self.flags.hurry
+        if self.batch or (self.progress.is_pending and not is_saved):  # train.py has left its loop by `break`
             if self.results:
                 self.count_step()
             self.batch, self.flags = None, self.flags._replace(stop=1)
@@ -133,7 +155,7 @@ class Run(Loop):
                 self._save()
         self.timer.pause()
         self.checkpointer.wait()
-        if self.setup.is_finished:
+        if self.setup.is_finished and not self.progress.is_pending:
             self._write_results()
         else:
             self.summary = self._write_summary("stopped")
@@ -148,17 +170,25 @@ class Run(Loop):
         is_in_step, is_saved = self.batch is not None, False
         self.abandon_step()
         with suppress(Exception):
-            is_saved = self.rescue.save(self._saved_step)
+            is_saved = not isinstance(error, MissingCall) and self.rescue.save(self._saved_step)
         command, step = self.stop.command_to_continue(self.folder.path), self.progress.step
-        if is_in_step or self.scoring.is_under_way:
-            where = f"in step {step + 1}" if is_in_step else f"in the evaluation after step {step}"
-            kept = f"Step {step} is saved" if is_saved else f"The last checkpoint is of step {self._saved_step}"
-            error.add_note(f"That was {where}. {kept if is_saved or self._saved_step else 'There is no checkpoint'}.")
-            error.add_note(f"to go on:   {command}")
+        if isinstance(error, OtherRankFailed) and (job := Job.current):
+            poll(job.has_failure, FAREWELL)  # so that the rank with the cause reports first
+        where = f"in the evaluation after step {step}" if self.scoring.is_under_way else f"after step {step}"
+        where = f"in step {step + 1}" if is_in_step or self.rescue.is_loading else where
+        kept = f"Step {step} is saved" if is_saved else f"The last checkpoint is of step {self._last_saved_step()}"
+        error.add_note(
+            f"That was {where}. {kept if is_saved or self._last_saved_step() else 'There is no checkpoint'}."
+        )
+        error.add_note(f"to go on:   {command}")
         if is_in_step:
             error.add_note(
                 f"to replay:  {command} run.replay={error.first_step if isinstance(error, Diverged) else step + 1}"
             )
+
+    def _last_saved_step(self) -> int:
+        self.checkpointer.wait_quietly()
+        return max(map(step_of, list_checkpoints(self.folder.path, LATEST, BEST)), default=0)
 
     def _announce(self) -> LaunchRecord | None:
         setup, overlap = self.setup, self.gradients.overlap
@@ -173,7 +203,8 @@ class Run(Loop):
             self.folder.path, layout, batch_size, *self._count_params(), {"train": setup.loader.dataset} | datasets
         )
         warn_of_idle_gpus(setup.accelerator.device)
-        return LaunchRecord(self.folder.path, self.stop.command, layout) if is_main_process() else None
+        facts = layout | {"changes": self.folder.changes}
+        return LaunchRecord(self.folder.path, self.stop.command, facts) if is_main_process() else None
 
     def _complete_checkpoints(self) -> None:
         """A branch must not need its parent, and the last launch may have been cut off between its two saves."""
@@ -219,6 +250,7 @@ class Run(Loop):
             "status": status,
             **extra,
             "step": progress.step,
+            "skipped_steps": self.window.skipped_steps,
             "done": progress.done,
             "last_done": progress.last_done,
             "branched_from": self.folder.origin,

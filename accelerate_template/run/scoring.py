@@ -2,16 +2,24 @@
 
 import copy
 import time
+from collections.abc import Callable
 
 from ..data.seeds import Seed, derive_seed, reseed
+from ..distributed.agreement import begin_stage, require_on_all
+from ..distributed.group import all_reduce_numbers
 from ..distributed.rendezvous import barrier
+from ..distributed.stopping import StopRequest
 from ..model.modules import modules_with_extra_state, preserving, saved_tensors
 from ..step.evaluation import Scores, numbers_of
-from ..step.optimizers import evaluation_weights
+from ..step.evaluation_weights import evaluation_weights
 from ..task import overrides
 from . import checks
 from .setup import Setup
 from .state import Parts
+
+
+class CutShort(Exception):
+    """A stop signal came during an evaluation."""
 
 
 class Scoring:
@@ -20,39 +28,58 @@ class Scoring:
     def __init__(self, setup: Setup, parts: Parts) -> None:
         self.setup, self.parts, self.task, self.evaluator = setup, parts, setup.task, setup.evaluator
         self.is_under_way = False
+        self.on_begin: Callable[[], None] = lambda: None
         self.is_untried = overrides(self.task, "evaluate") and not self.evaluator.seconds
         self._is_first = True  # of this launch
 
-    def evaluate(self) -> tuple[Scores, bool]:
+    def evaluate(self, stop: StopRequest | None) -> tuple[Scores, bool]:
         """Returns the scores, and whether they are a new best. Only a run's last are sure to be of whole splits."""
-        setup, evaluator, step = self.setup, self.evaluator, self.setup.progress.step
-        started, best_before = time.perf_counter(), setup.best.state_dict()
-        watched = evaluator.buffers.current() if self._is_first else {}
-        buffers = {name: buffer.clone() for name, buffer in watched.items()}
-        self._is_first, self.is_untried, self.is_under_way = False, False, True
+
+        def look_for_a_stop() -> None:
+            if all_reduce_numbers([stop is not None and stop.was_signalled])[0]:
+                raise CutShort
+
+        begin_stage()
+        self.on_begin()
+        best, started = self.setup.best, time.perf_counter()
+        best_before, self.is_untried, self.is_under_way = best.state_dict(), False, True
+        if not any(True for _ in modules_with_extra_state(self.task)):  # which half an evaluation may have moved
+            self.evaluator.before_batch = look_for_a_stop
         try:
-            scores = self._score(sample=True)
-            checks.warn_of_changed_buffers(buffers, evaluator.buffers.current())
-            is_best = setup.best.update(numbers_of(scores), step)
-            if evaluator.has_sample and setup.is_finished:
-                scores = self._score(sample=False)
-        except Exception:
-            setup.best.load_state_dict(best_before)
+            result = self._evaluate()
+        except Exception as error:
+            best.load_state_dict(best_before)
+            self.is_under_way = not isinstance(error, CutShort)
             raise
         self.is_under_way = False
-        evaluator.seconds += time.perf_counter() - started
+        self.evaluator.seconds += time.perf_counter() - started
+        return result
 
+    def _evaluate(self) -> tuple[Scores, bool]:
+        setup, evaluator, step = self.setup, self.evaluator, self.setup.progress.step
+        watched = evaluator.buffers.current() if self._is_first else {}
+        buffers, self._is_first = {name: buffer.clone() for name, buffer in watched.items()}, False
+        scores = self._score(sample=True)
+        checks.warn_of_changed_buffers(buffers, evaluator.buffers.current())
+        is_best = setup.best.update(numbers_of(scores), step)
+        if evaluator.has_sample and setup.is_finished:
+            scores = self._score(sample=False)
+
+        evaluator.before_batch = lambda: None  # the task will have acted on it
         reseed(derive_seed(setup.config.seed, Seed.AFTER_EVAL, step), self.task.device)
         was_finished = setup.is_finished
         self.task.after_eval(numbers_of(scores))
-        if evaluator.has_sample and setup.is_finished and not was_finished:  # by `end_run`
-            scores = self._score(sample=False)
+        if self.task.run_link.wants_to_end:
+            require_on_all("end_run")
         barrier()
+        if evaluator.has_sample and setup.is_finished and not was_finished:
+            scores = self._score(sample=False)
         return scores, is_best
 
     def try_early(self) -> None:
         """Shows a fault in the task's `evaluate` now, rather than after a long wait. The run keeps nothing of it."""
         self.is_untried = False
+        begin_stage()
         stateful = [*modules_with_extra_state(self.task)]
         states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
         link_state = self.task.run_link.state_dict()
@@ -69,7 +96,9 @@ class Scoring:
             scores = evaluator.score("", sample, most_batches)
         if self.parts.ema:
             self.task.run_info = info._replace(is_ema=True)
-            with self.parts.ema.applied():
-                scores |= evaluator.score("_ema", sample, most_batches)
-            self.task.run_info = info
+            try:
+                with self.parts.ema.applied():
+                    scores |= evaluator.score("_ema", sample, most_batches)
+            finally:
+                self.task.run_info = info
         return scores

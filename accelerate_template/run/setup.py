@@ -16,7 +16,7 @@ from ..distributed.rendezvous import barrier, run_on_main
 from ..errors import UserError
 from ..files import digest
 from ..model.large_models import Placement
-from ..model.modules import frozen_checksum, refresh_frozen_copies
+from ..model.modules import frozen_checksum, frozen_tensors, refresh_frozen_copies
 from ..step.best import BestScore
 from ..step.evaluation import Evaluator
 from ..step.progress import Progress
@@ -45,6 +45,7 @@ class Setup:
         self.placement = place_task(config.model_copy(update={"optim": self.optim}), folder.assets, accelerator)
         self.task = task = self.placement.task
         task.run_info = task.run_info._replace(dir=folder.path if folder.is_named and not config.run.replay else None)
+        self.has_new_reference = False  # a frozen copy that the run did not have so far
         had_weights = self.placement.is_whole
         if had_weights:  # `dataset` may use them
             self._load_first_weights()
@@ -58,7 +59,7 @@ class Setup:
         self.best = self._build_best_score()
         barrier()
 
-        self.needs_dry_run = not self.placement.is_whole  # a large model's first pass is its first step
+        self.needs_dry_run = not self.placement.fits_one_device  # a large model's first pass is its first step
         self.placement.place(lambda: None if self.needs_dry_run else self.dry_run())
         if not had_weights:
             self._load_first_weights()
@@ -72,6 +73,12 @@ class Setup:
     @property
     def is_finished(self) -> bool:
         return self.progress.done == 1 or self.best.out_of_patience or self.task.run_link.wants_to_end
+
+    def turn_schedule_off(self) -> None:
+        """From here on the run's config says so, and so its later launches do the same."""
+        for owner in (self, self.task, self.folder):
+            schedule = owner.config.schedule.model_copy(update={"kind": "none"})
+            owner.config = owner.config.model_copy(update={"schedule": schedule})
 
     def tell_task(self) -> None:
         """Brings the task's `run_info` up to date."""
@@ -102,7 +109,9 @@ class Setup:
 
     def _load_first_weights(self) -> None:
         if self.folder.start:  # the checkpoint has the others
-            return load_reference(self.task, run_of(self.folder.start), self.folder.source)
+            run, record = run_of(self.folder.start), self.folder.source
+            self.has_new_reference = record["reference"] is None and bool(frozen_tensors(self.task, of_copies=True))
+            return None if self.has_new_reference else load_reference(self.task, run, record)
         if self.config.train.init_from:
             load_initial_weights(self.task, Path(self.config.train.init_from).expanduser())
         refresh_frozen_copies(self.task)

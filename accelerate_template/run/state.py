@@ -3,26 +3,30 @@
 `RunFolder` has found the checkpoint, and `Setup` has built the task from the run's assets. `resume` does the rest.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
-from ..console import warn
+from ..console import note, warn
 from ..data.datasets import Feed
 from ..errors import UserError
 from ..log.window import MetricWindow, phase_key
-from ..model.modules import Switches, named_tensors, plain_name, plain_state
+from ..model.modules import Switches, frozen_checksum, named_tensors, plain_name, plain_state, refresh_frozen_copies
 from ..model.serialize import pack
 from ..model.tensor_files import StoredTensor, read_like, read_whole
 from ..model.weights import load_weights
+from ..step.evaluation_weights import EvaluationWeights
 from ..step.gradients import GradientAccumulator
-from ..step.optimizers import EvaluationWeights, PhaseOptimizer
+from ..step.kept import Kept
+from ..step.optimizers import PhaseOptimizer
 from ..step.schedulers import TaskSchedulers
 from ..step.trained import WeightAverage, redo_before_step
 from ..store.checkpoint import Checkpoint
 from .setup import Setup
+
+NOT_OF_THE_ORDER = ("optim.", "schedule.", "clip.", "ema.", "train.")  # keys under which an epoch's order goes on
 
 
 class Timer(Protocol):
@@ -48,9 +52,14 @@ class Parts(NamedTuple):
 class State:
     """Each part is a module, or has `state_dict` and `load_state_dict`. Its name is the one in the checkpoint."""
 
-    def __init__(self, setup: Setup, parts: Parts, gradients: GradientAccumulator, window: MetricWindow) -> None:
+    def __init__(
+        self, setup: Setup, parts: Parts, gradients: GradientAccumulator, window: MetricWindow, calls: object
+    ) -> None:
         self.setup, task, loader = setup, setup.task, setup.loader
         with_clippers = zip(parts.optimizers, parts.clippers, strict=True)
+        schedulers, feed = TaskSchedulers(task), loader.dataset if isinstance(loader.dataset, Feed) else None
+        sources = [feed and feed.iterable, setup.rollouts and setup.rollouts.rollouts.collect]
+        self.kept = Kept(task, parts.optimizers, [*schedulers.schedulers.values(), *sources, *parts.extra.values()])
         ours = {
             "task": task,
             "ema": parts.ema,
@@ -58,26 +67,29 @@ class State:
             "timer": parts.timer,
             **{phase_key("optimizers", optimizer.phase): optimizer for optimizer in parts.optimizers},
             **{phase_key("clipper", optimizer.phase): clipper for optimizer, clipper in with_clippers},
-            "schedulers": TaskSchedulers(task, parts.optimizers),
+            "schedulers": schedulers,
             "used": EvaluationWeights(task, parts.optimizers),
             "progress": setup.progress,
             "best": setup.best,
             "evaluation": setup.evaluator,
             "tracker": window,
             "switches": Switches(task),
-            "data": loader.dataset if isinstance(loader.dataset, Feed) else None,
+            "data": feed,
             "order": loader.order if loader.settings.has_own_order else None,
-            "run/rollouts": setup.rollouts,  # no keyword of the user's can be these two
+            "run/rollouts": setup.rollouts,  # no keyword of the user's can be these
             "run/link": task.run_link,
+            "run/kept": self.kept,
+            "run/calls": calls,
         }
         if taken := sorted(parts.extra.keys() & ours.keys()):
             raise UserError(f"checkpoints already hold a {taken[0]!r}. Give yours another name")
         self.parts: dict[str, Any] = {name: part for name, part in {**ours, **parts.extra}.items() if part is not None}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, names: Container[str] | None = None) -> dict[str, Any]:
         return {
             name: plain_state(part) if isinstance(part, nn.Module) else part.state_dict()
             for name, part in self.parts.items()
+            if names is None or name in names
         }
 
     def require_saveable(self) -> None:
@@ -97,7 +109,13 @@ class State:
             self._restore(checkpoint, ["progress", "run/rollouts", "run/link"])
             setup.tell_task()
             redo_before_step(task, load_task, task.run_info, setup.progress.last_done)
-            self._restore(checkpoint, [name for name in self.parts if name != "run/rollouts"])
+            has_other_order = any(not line.startswith(NOT_OF_THE_ORDER) for line in folder.changes)
+            left_out = ["run/rollouts", "order"] if has_other_order else ["run/rollouts"]
+            self._restore(checkpoint, [name for name in self.parts if name not in left_out])
+            if setup.has_new_reference:
+                note(f"the run had no frozen copy, so the reference is the model of step {setup.progress.step}")
+                refresh_frozen_copies(task)
+                setup.facts["reference"] = self.kept.first_copies = frozen_checksum(task, of_copies=True)
         if folder.has_changed or folder.branch:
             task.run_link.wants_to_end = False
             self._require_steps_left()

@@ -5,7 +5,7 @@ import io
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +22,7 @@ from ..errors import UserError
 from ..model.buffers import Buffers
 from ..model.metrics import Collect, Sums, add_to, averages, loss_terms, sums_of, sums_on_host
 from ..model.modules import eval_mode
+from ..ranks import is_distributed
 from ..task import Task, overrides
 
 if TYPE_CHECKING:
@@ -47,11 +48,11 @@ class Evaluator:
         self.buffers = Buffers(task)
         self.count = 0  # the items that the first split's loss is a mean of
         self.seconds = 0.0
+        self.before_batch: Callable[[], None] = lambda: None
         self.needs_gradients = self.collects = self._has_warned = False
 
     def score(self, suffix: str = "", sample: bool = False, most_batches: int | None = None) -> Scores:
         """Scores the task's weights as they are now, under SPLIT + suffix + /NAME. Collective."""
-        broadcast_tensors(list(self.buffers.current().values()))
         scores: Scores = {}
         with eval_mode(self.task), self.accelerator.autocast():
             for index, (split, loaders) in enumerate(self.loaders.items()):
@@ -66,6 +67,7 @@ class Evaluator:
                 elif index == 0 and overrides(self.task, "evaluate"):
                     own |= self._call_evaluate()
                 scores |= {f"{split}{suffix}/{name}": value for name, value in own.items()}
+        broadcast_tensors(list(self.buffers.current().values()))  # if evaluation has changed any
         return scores
 
     def dry_run(self, spare: Loader | None = None) -> list[str]:
@@ -85,7 +87,7 @@ class Evaluator:
             self.collects = bool(rows)
             return list(averages(sums))
 
-        with eval_mode(self.task), self.accelerator.autocast(), _undoing_appends(self.task):
+        with eval_mode(self.task), self.accelerator.autocast(), _keeping_nothing(self.task):
             try:
                 return first_batch()
             except RuntimeError as error:  # such as from a gradient penalty. Any other fault comes again below
@@ -122,8 +124,9 @@ class Evaluator:
     def _measure(self, loader: Loader, most_batches: int | None) -> tuple[Sums, dict[str, Any]]:
         own, device = RankResult({}, defaultdict(list), defaultdict(list)), self.accelerator.device
         for index, batch in enumerate(itertools.islice(loader.load(device), most_batches)):
-            reseed(derive_seed(self.seed, loader.settings.split, index, self.accelerator.process_index), device)
+            self.before_batch()
             for part in batch.parts:
+                reseed(derive_seed(self.seed, loader.settings.split, index, part.offset), device)
                 sums, rows, was_gathered = self.forward(part)
                 for name, (total, count) in sums.items():
                     add_to(own.sums, name, *((0.0, 0.0) if part.is_padding else (total, count)))
@@ -167,13 +170,25 @@ def numbers_of(scores: Scores) -> dict[str, float]:
 
 
 @contextmanager
-def _undoing_appends(task: Task) -> Iterator[None]:
+def _keeping_nothing(task: Task) -> Iterator[None]:
+    """`forward` also sees examples that do not count: this dry run's, and those that keep an idle rank in step."""
     lists = {name: (items, len(items)) for name, items in vars(task).items() if isinstance(items, list)}
+    updates = _torchmetrics_updates(task)
     yield
+    if names := [name for name, count in _torchmetrics_updates(task).items() if count > updates.get(name, 0)]:
+        raise UserError(
+            f"forward updates the metric self.{names[0]}, which would also count examples that only fill a batch. "
+            "Return its inputs as Collect, and update it in `evaluate`"
+        )
     for name, (items, length) in lists.items():
-        if len(items) > length:
-            del items[length:]
-            warn(f"forward adds to self.{name}, which gets only one process's examples: for a whole split, use Collect")
+        if len(items) > length and is_distributed():
+            raise UserError(f"forward adds to self.{name}, which gets only one process's examples: use Collect")
+        del items[length:]
+
+
+def _torchmetrics_updates(task: Task) -> dict[str, int]:
+    modules: dict[str, Any] = dict(task.named_modules())
+    return {name: module.update_count for name, module in modules.items() if hasattr(type(module), "update_count")}
 
 
 def _add_up(results: list[RankResult]) -> Sums:
@@ -221,6 +236,13 @@ def _as_score(name: str, value: Any, task: Task) -> float | str | bytes:
         value.savefig(png, format="png")
         if pyplot := sys.modules.get("matplotlib.pyplot"):  # which would keep every figure
             pyplot.close(getattr(value, "figure", value))
+        return png.getvalue()
+    if getattr(value, "is_animated", False):
+        from PIL import ImageSequence
+
+        first, *rest = frames = [frame.convert("RGBA") for frame in ImageSequence.Iterator(value)]
+        durations = [frame.info.get("duration", 100) for frame in frames]
+        first.save(png, "PNG", save_all=True, append_images=rest, duration=durations)
         return png.getvalue()
     if hasattr(value, "getbands"):  # a PIL image
         fits_png = value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")

@@ -2,12 +2,13 @@
 
 A micro-batch's *summed* loss goes backward with the weight 1 / batch size. How many items, such as unmasked tokens,
 the loss is a mean of is known only after the step's one all-reduce, and the gradient is corrected for that then.
+Whatever was in `.grad` before is set aside meanwhile, and added back.
 """
 
 import functools
 import math
+import re
 from collections.abc import Generator, Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -18,14 +19,16 @@ from ..data.datasets import USE_SHARES
 from ..data.loader import Batch
 from ..data.seeds import Seed, derive_seed, reseed
 from ..distributed.accelerator import read_layout
-from ..distributed.fsdp import is_fsdp, local_part, require_reduced_gradients, reshard
+from ..distributed.fsdp import is_fsdp, require_reduced_gradients, reshard
 from ..distributed.group import ForwardPass, Number, all_reduce_numbers, current_forward, to_host
 from ..errors import RunError, UserError
 from ..model.buffers import Buffers
-from ..model.ddp import Overlap, OverlappedSum, has_nested_backward, sum_gradients, total_norm
+from ..model.ddp import Overlap, OverlappedSum, graph_of, is_nested, sum_gradients
+from ..model.grad import Gradients, add_gradients, gradient_stamp, local_gradients, total_norm
 from ..model.metrics import TERM, Sums, SumsCodec, add_to, flatten_sums, loss_terms, sums_of, unflatten_sums
-from ..model.modules import edit_count, list_tensors
+from ..model.modules import list_tensors
 from ..task import Task, overrides
+from .loss import Loss, weighed_backward
 from .non_finite import NonFiniteGuard
 from .optimizers import PhaseOptimizer
 
@@ -33,28 +36,11 @@ if TYPE_CHECKING:
     from accelerate import Accelerator
 
 MODULUS = 4093  # checksums this small add up exactly in float32
-_accumulating: ContextVar["GradientAccumulator | None"] = ContextVar("accumulating", default=None)
-
-
-class Loss(Tensor):
-    """A micro-batch's mean loss, or anything computed from it, such as by adding a penalty.
-
-    Its `backward` applies the micro-batch's share of the global batch and fp16's loss scale, so train.py need not.
-    """
-
-    def backward(  # type: ignore[override]
-        self, gradient: Tensor | None = None, retain_graph: bool | None = None, **options: Any
-    ) -> None:
-        if not (accumulator := _accumulating.get()):
-            raise UserError("the loss must go backward inside the loop over micro-batches, which weighs it")
-        accumulator.backward(self, gradient, retain_graph=retain_graph, **options)
-
-    def was_changed_in_place(self) -> bool:
-        with torch._C.DisableTorchFunctionSubclass():  # a subclass's attributes are slow to read
-            return edit_count([self]) > 0
-
-    def __format__(self, spec: str) -> str:
-        return format(self.as_subclass(Tensor), spec)
+SPREAD = " spread"  # the end of the name of a sum that is no metric
+STRAY_GRADIENT = (
+    "a gradient changed inside the loop over micro-batches, and not by the loss of run.loss, so it would depend on how "
+    "the batch is split. Add a penalty to the loss, or change the gradients after the loop"
+)
 
 
 class StepResult(NamedTuple):
@@ -81,59 +67,71 @@ class GradientAccumulator:
             self.overlap.obstacle = "phases share a parameter"
         self.guard = NonFiniteGuard(accelerator.mixed_precision == "fp16", config.train.max_bad_steps)
         self.buffers = Buffers(task)
-        self.backward_calls = 0  # in this micro-batch
-        self.is_in_backward = False
         self._codec, self._count_codec = SumsCodec(), SumsCodec()
         self._parameter_count = len(list_tensors(task, "parameters"))
         self._has_terms = overrides(task, "count_items")
         self._has_warned = False
-        # Of the phase that is under way:
+        # Of the pass that is under way:
         self.batch = Batch([], 0)
         self.optimizer: PhaseOptimizer
+        self._passes: dict[str | None, int] = {}  # over this batch, by phase
+        self._set_aside: Gradients = []
+        self._stamp, self._has_strays = 0, False  # of the gradients as we last left them; whether they were not so
+        self._norm, self._is_norm_read = 0.0, True
         self._sums: Sums = {}
         self._term_counts: dict[str, float] = {}  # over the global batch
         self._own_term_counts: list[dict[str, Number]] = []  # by micro-batch
         self._overlapped: OverlappedSum | None = None
         self._obstacle = ""  # to the overlap, found in the first step
         # Of the micro-batch:
-        self._index = 0
+        self._index = self._loss_calls = self._backward_calls = 0
         self._forward = ForwardPass()
         self._summed_loss = self._mean_loss = self._no_loss = torch.zeros(())
         self._loss_count: Number = 0
 
     def micro_batches(self, batch: Batch, optimizer: PhaseOptimizer) -> Generator[Any, None, None]:
-        """Gives this rank's. They run under a seed of their own, and what follows under a shared one. Collective."""
-        is_first_phase = batch is not self.batch
+        """Gives this rank's. Each runs under the seed of its place, and what follows under a shared one. Collective."""
+        is_first_pass = batch is not self.batch
         self.batch, self.optimizer, self._sums = batch, optimizer, {}
-        optimizer.is_accumulating = True
-        if is_first_phase and self._has_terms:
+        if is_first_pass:
+            self._passes = {}
+        if is_first_pass and self._has_terms:
             self._count_terms()
-        self.buffers.broadcast()
-        self._seed(Seed.FORWARD, self.rank)
+        self._passes[optimizer.phase] = self._passes.get(optimizer.phase, 0) + 1
+        self._set_aside, self._stamp, self._has_strays = optimizer.begin_pass(), 0, False
+        self.buffers.back_up()
         frozen = optimizer.freeze_other_phases()
         self._overlapped = self._choose_sum()
-        _accumulating.set(self)
+        weighed_backward.set(self.backward)
         try:
             for index, part in enumerate(batch.parts):
-                self._index, self._forward, self.backward_calls = index, ForwardPass(part.is_padding), 0
+                self._index, self._loss_calls, self._backward_calls = index, 0, 0
+                self._forward = ForwardPass(part.is_padding)
                 current_forward.set(self._forward)
                 if self._defers_replica_sum:
                     self.task.set_requires_all_reduce(self._is_last_micro_batch)  # type: ignore[operator]
+                self._seed(Seed.FORWARD, part.offset)
                 yield part.data
-                if not self.backward_calls:
+                if not self._backward_calls:
                     raise UserError("each micro-batch needs `loss = run.loss(metrics)`, and then `loss.backward()`")
+            self._look_for_strays()
         finally:
             current_forward.set(None)
-            _accumulating.set(None)
+            weighed_backward.set(None)
             for parameter in frozen:
                 parameter.requires_grad_(True)
         self._seed(Seed.UPDATE)
 
     def mean_loss(self, metrics: object) -> Loss:
-        """Notes the metrics, and returns the micro-batch's mean loss, as a hand-written loop has it."""
+        """Notes the metrics, and returns the micro-batch's mean loss, as a hand-written loop has it.
+
+        The micro-batch's first call gives its weight. The metrics of further ones are logged as call_2/NAME and so on.
+        """
         sums = sums_of(metrics, self.task) if metrics != {} else {}  # nothing at all skips the phase
+        self._loss_calls += 1
+        prefix = f"call_{self._loss_calls}/" if self._loss_calls > 1 else ""
         loss: Any = 0.0
-        self._loss_count = 0
+        loss_count: Number = 0
         for name, (total, count) in sums.items():
             is_term = name.startswith(TERM) and "loss" not in sums
             if is_term and not self._has_terms:
@@ -143,44 +141,54 @@ class GradientAccumulator:
                 total, count = total * share, count * share
             if is_term:
                 loss = loss + total * (self.batch.size / (self._term_counts.get(name) or 1))
-                self._loss_count = len(self.batch.parts[self._index].places)
+                loss_count = len(self.batch.parts[self._index].places)
             elif name == "loss":
-                loss, self._loss_count = total, count
+                loss, loss_count = total, count
             if not self._forward.is_padding:
-                add_to(self._sums, name, total.detach() if _has_graph(total) else total, count)
+                add_to(self._sums, prefix + name, total.detach() if _has_graph(total) else total, count)
         self._check_loss(sums, loss)
         if not _has_graph(loss):  # a micro-batch may have nothing in it
-            loss = torch.zeros((), device=self.device, requires_grad=True)
-        mean: Any = loss / _at_least_one(self._loss_count)
-        self._summed_loss, self._mean_loss = loss, mean
+            loss = torch.zeros((), device=self.device, requires_grad=True) + loss
+        mean: Any = loss / _at_least_one(loss_count)
+        if not prefix:
+            self._summed_loss, self._mean_loss, self._loss_count = loss, mean, loss_count
+        elif not self._forward.is_padding:
+            add_to(self._sums, prefix + SPREAD, loss_count / _at_least_one(self._loss_count) * loss_count, loss_count)
         mean.__class__ = Loss  # `as_subclass` would cost one more operation
         return mean
 
     def backward(self, loss: Loss, gradient: Tensor | None, **options: Any) -> None:
         """Sends the summed loss backward, weighed by an example's share of the global batch and fp16's loss scale."""
+        self._look_for_strays()
         share = self.guard.loss_scale / self.batch.size * (self.world_size if self.sharded else 1)  # FSDP averages
         weight = _constant(0.0 if self._forward.is_padding else share, self._summed_loss.dtype, self.device)
         is_unedited = loss is self._mean_loss and gradient is None and not loss.was_changed_in_place()
         if is_unedited:  # the division and the count would cancel, but for their rounding
             root = self._summed_loss
         else:
-            root = loss.as_subclass(Tensor)
+            root = loss.as_plain()
             weight = (weight * self._loss_count * (1 if gradient is None else gradient)).to(root.dtype).detach()
-        self.backward_calls += 1
+        self._backward_calls += 1
         self.optimizer.has_partial_gradients = True
         if self._is_first_step and not self._obstacle:
-            if has_nested_backward(root):
+            if is_nested(graph_of(root)):
                 self._obstacle = "the model has a reentrant checkpoint"
-            elif self.backward_calls > 1:
+            elif self._backward_calls > 1:
                 self._obstacle = "a micro-batch has several backward passes"
-        self.is_in_backward = True
         if not (self._overlapped and self._is_last_micro_batch):
             root.backward(weight, **options)
-        elif self.backward_calls == 1:
+        elif self._backward_calls == 1:
             self._overlapped.backward(root, weight, **options)
         else:
-            raise UserError("DDP has sent the gradients already: add the losses up, or set distributed.overlap=false")
-        self.is_in_backward = False
+            self._overlapped.backward_again(root, weight, **options)
+        self._stamp = gradient_stamp(self.optimizer.parameters(), self.sharded)
+
+    def _look_for_strays(self) -> None:
+        """Such a gradient is right as it is only in a batch that is not split, and needs no correction."""
+        if self._stamp != gradient_stamp(self.optimizer.parameters(), self.sharded):
+            self._has_strays = True
+            if self.world_size > 1 or len(self.batch.parts) > 1:
+                raise UserError(STRAY_GRADIENT)
 
     def all_reduce(self, flags: Sequence[float]) -> StepResult:
         """Leaves the global batch's gradient in the parameters, and sums `flags` in the same message. Collective."""
@@ -200,26 +208,59 @@ class GradientAccumulator:
             self._sum_over_ranks(parameters, flags) if self.world_size > 1 else self._read(parameters, flags)
         )
         if not sums:
+            self._add_back(0.0)
+            self.buffers.broadcast()
             return StepResult(sums, 0, 0.0, False, flags)
 
         terms = loss_terms(sums)
         loss, items = map(sum, zip(*terms.values(), strict=True))
         if "loss" not in terms:
-            self._require_declared_counts(terms)
+            self._require_declared_counts(sums)
+        if f"call_2/{SPREAD}" in sums:
+            _require_like_counts(sums, items if "loss" in terms else self.batch.size)
         items_per_example = (items or 1) / self.batch.size
         factor = (self.batch.size / (items or 1) if "loss" in terms else 1) / self.guard.loss_scale
-        finite = math.isfinite(loss) and math.isfinite(norm * factor)
-        if not finite:
-            self.buffers.roll_back()
-        elif factor != 1 and norm:
-            torch._foreach_mul_(local_gradients(parameters), factor)
+        if self._has_strays and factor != 1:
+            raise UserError(STRAY_GRADIENT)
         if items and not norm and all(parameter.grad is None for parameter in parameters):
             whose = f"of the phase {self.optimizer.phase}" if self.optimizer.phase else "that is trainable"
             raise UserError(f"the loss does not depend on any parameter {whose}: is it detached, or are all frozen?")
+        if factor != 1 and norm:
+            torch._foreach_mul_(local_gradients(parameters), factor)
+        self._add_back(norm * factor)
+        finite = math.isfinite(loss) and math.isfinite(self._norm)
+        if finite:
+            self.buffers.broadcast()
+        else:
+            self.buffers.roll_back()
         step, phase = self.task.run_info.step, self.optimizer.phase
         self.guard.update(finite, math.isfinite(loss), step, phase, items_per_example if "loss" in terms else 1)
         self.optimizer.has_usable_gradients = finite and items > 0
-        return StepResult(sums, items, norm * factor, self.optimizer.has_usable_gradients, flags)
+        return StepResult(sums, items, self._norm, self.optimizer.has_usable_gradients, flags)
+
+    def _add_back(self, norm_of_the_pass: float) -> None:
+        if self._set_aside:
+            add_gradients(self._set_aside)
+        self._norm = self._measure_norm() if self._set_aside else norm_of_the_pass
+        self._set_aside, self._is_norm_read = [], False
+        self._stamp = gradient_stamp(self.optimizer.parameters(), self.sharded)
+
+    def norm_to_clip(self) -> float:
+        """The first call after a pass also counts what train.py has done to the gradients since."""
+        is_open = not (self._is_norm_read or self.optimizer.has_stepped)
+        if is_open and self._stamp != gradient_stamp(self.optimizer.parameters(), self.sharded):
+            self._norm = self._measure_norm()
+        self._is_norm_read = True
+        return self._norm
+
+    @property
+    def last_norm(self) -> float:
+        return self._norm
+
+    def _measure_norm(self) -> float:
+        """Collective under FSDP."""
+        norm = total_norm(local_gradients(self.optimizer.parameters()))
+        return math.sqrt(all_reduce_numbers([norm.square()])[0] / self.layout.replicas) if self.sharded else norm.item()
 
     def _read(self, parameters: list[Tensor], flags: Sequence[float]) -> tuple[Sums, float, list[float]]:
         """On one process there is nothing to sum. Returns the metrics, the norm and the flags, in one read."""
@@ -238,11 +279,10 @@ class GradientAccumulator:
         if self.sharded:  # FSDP has summed the gradients, and each rank has a part of them
             *summed, squares = all_reduce_numbers([*own, total_norm(local_gradients(parameters)).square()])
             norm = math.sqrt(squares / self.layout.replicas)
+        elif self._overlapped:
+            summed, norm = self._overlapped.finish(parameters, own)
         else:
-            by_ddp = self._overlapped.parameter_ids if self._overlapped else set()
-            rest = [parameter for parameter in parameters if id(parameter) not in by_ddp]
-            done = local_gradients([parameter for parameter in parameters if id(parameter) in by_ddp])
-            summed, norm = sum_gradients(rest, done, own, self.device, self.layout.reduce_dtype)
+            summed, norm = sum_gradients(parameters, [], own, self.device, self.layout.reduce_dtype)
 
         end_of_flags, end_of_checksums = len(flags), len(flags) + len(checksums)
         for (fault, checksum), total in zip(checksums.items(), summed[end_of_flags:end_of_checksums], strict=True):
@@ -279,7 +319,8 @@ class GradientAccumulator:
 
     def _seed(self, label: Seed, *parts: int) -> None:
         phase = [self.optimizer.phase] if self.optimizer.phase else []
-        reseed(derive_seed(self.seed, label, self.task.run_info.step, *parts, *phase), self.device)
+        again = [f"pass {count}"] if (count := self._passes[self.optimizer.phase]) > 1 else []
+        reseed(derive_seed(self.seed, label, self.task.run_info.step, *parts, *phase, *again), self.device)
 
     def _count_terms(self) -> None:
         """Terms have different counts, so these must be known before the first backward pass. Collective."""
@@ -298,13 +339,15 @@ class GradientAccumulator:
     def _own_share_of_term(self, name: str, gathered_count: Number) -> Number:
         return self._own_term_counts[self._index].get(name, 0) / _at_least_one(gathered_count)
 
-    def _require_declared_counts(self, terms: Sums) -> None:
-        for name, (_, count) in terms.items():
-            if not math.isclose(count, declared := self._term_counts.get(name, 0), rel_tol=1e-4):
+    def _require_declared_counts(self, sums: Sums) -> None:
+        for key, (_, count) in sums.items():
+            name = re.sub(r"^call_\d+/", "", key)
+            declared = self._term_counts.get(name, 0)
+            if name.startswith(TERM) and not math.isclose(count, declared, rel_tol=1e-4):
                 raise UserError(f"count_items gave {declared:g} for {name}, but forward counted {count:g}")
 
     def _check_loss(self, sums: Sums, loss: Number) -> None:
-        if self.sharded and sums and not _has_graph(loss):
+        if self.sharded and sums and self._loss_calls == 1 and not _has_graph(loss):
             raise UserError("under FSDP every micro-batch must run the model, but this loss does not depend on it")
         if self._forward.was_gathered and len(self.batch.parts) > 1 and not self._has_warned:
             self._has_warned = True
@@ -323,15 +366,18 @@ class GradientAccumulator:
         self.overlap.obstacle = state["overlap_obstacle"]
 
 
-def local_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Returns the gradients' numbers that this rank holds, as dense tensors to read or scale in place."""
-    found = []
-    for parameter in parameters:
-        if (gradient := parameter.grad) is not None:
-            if gradient.is_sparse:
-                parameter.grad = gradient = gradient.coalesce()
-            found.append(gradient.values() if gradient.is_sparse else local_part(gradient))
-    return found
+def _require_like_counts(sums: Sums, items: float) -> None:
+    """One weight fits a micro-batch's losses only if their counts have the same ratio in all micro-batches.
+
+    Just then do the two sides of the Cauchy-Schwarz inequality meet. Takes its sums out of the metrics.
+    """
+    for name in [name for name in sums if name.endswith(SPREAD)]:
+        spread, count = sums.pop(name)
+        if items and not math.isclose(spread * items, count**2, rel_tol=1e-5):
+            raise UserError(
+                "the losses of one micro-batch are means of different items, so their sum would depend on how the "
+                "batch is split. Let forward return them as the terms of one loss, with count_items"
+            )
 
 
 def _at_least_one(count: Number) -> Number:

@@ -1,24 +1,28 @@
 """A task's optimizers, grouped by the phase of the step in which they act."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..console import warn
 from ..errors import UserError
-from ..model.modules import list_tensors, plain_name, preserving
+from ..model.grad import Gradients, take_gradients
+from ..model.modules import list_tensors, plain_name
 from ..model.optim import ParamGroup
 from ..model.tensor_files import StoredTensor, read_like, read_whole
 from ..store.upgrade import upgrade_optimizer
-
-# Keys of ours in a parameter group: its settings when we first saw it, and its rate when we last did.
-FIRST, LAST_RATE = "first_settings", "last_lr"
+from .optimizer_state import (
+    FIRST,
+    LAST_RATE,
+    fit_to_copies,
+    parameters_of,
+    places_of_copies,
+    take_changed_settings,
+    undo_casts,
+)
 
 
 class PhaseOptimizer:
@@ -30,7 +34,12 @@ class PhaseOptimizer:
         self.optimizers, self.task, self.phase = optimizers, task, phase
         self.lr: float | None = None  # of the first parameter group, as the last step used it
         self.rate_scale: float | None = None  # from the schedule
-        self.has_own_schedule = False
+        self.has_own_schedule = self.ignores_schedule = False
+        self.has_stepped = False  # since the last pass
+        self.was_emptied = False  # by `zero_grad`, in this step
+        self.has_carried_into_step = False  # a gradient that this step may need
+        self.carries_over = False  # train.py has kept a gradient beyond an update
+        self.dropped: list[int] = []  # the places of the parameters whose gradient we took away, until `zero_grad`
         # The loop sets these three, so that a call at the wrong time is skipped or refused.
         self.has_usable_gradients = True
         self.is_accumulating = self.has_partial_gradients = False
@@ -51,14 +60,49 @@ class PhaseOptimizer:
             raise UserError("optimizer.zero_grad() would drop earlier micro-batches: call it before the loop over them")
         for optimizer in self.optimizers:
             if type(optimizer).zero_grad is not Optimizer.zero_grad:  # which does only what follows
-                optimizer.zero_grad()
+                optimizer.zero_grad(*([] if set_to_none else [False]))
+        for place in () if set_to_none else self.dropped:
+            self._parameters[place].grad = torch.zeros_like(self._parameters[place])
         for parameter in self._parameters:  # also those that no optimizer has yet
-            parameter.grad = None
+            parameter.grad = None if set_to_none or parameter.grad is None else parameter.grad.detach().zero_()
+        self.was_emptied, self.dropped = set_to_none, []
+        self.has_carried_into_step &= not set_to_none
+
+    def begin_step(self) -> None:
+        self.has_carried_into_step = self.may_need_gradients and bool(self._places_with_gradients())
+        self.was_emptied = False
+
+    def begin_pass(self) -> Gradients:
+        """Takes away what is in `.grad`, and returns it."""
+        if self.dropped:
+            raise UserError(
+                "this step adds to the gradient of the last update, which is gone after a resume and under FSDP. "
+                "Call optimizer.zero_grad() first, or keep a copy of the gradient"
+            )
+        taken = take_gradients(self._parameters)
+        self.has_carried_into_step &= bool(taken)
+        self.carries_over |= self.has_stepped and bool(taken) and not self.was_emptied
+        self.is_accumulating, self.has_stepped = True, False
+        return taken
+
+    @property
+    def may_need_gradients(self) -> bool:
+        """False in the usual loop, where each step empties `.grad` and then updates."""
+        return self.carries_over or not (self.has_stepped and self.was_emptied)
+
+    def free_gradients(self) -> None:
+        if not self.may_need_gradients:
+            self.dropped = self._places_with_gradients()
+            take_gradients(self._parameters)
+
+    def _places_with_gradients(self) -> list[int]:
+        return [place for place, parameter in enumerate(self._parameters) if parameter.grad is not None]
 
     def step(self, *closure: Callable[[], Any]) -> None:
         """Updates the weights, unless the gradient is not finite or the batch had nothing to learn from."""
         if self.is_accumulating:
             raise UserError("optimizer.step() needs the whole batch's gradient: call it after the last micro-batch")
+        self.has_stepped = True
         if not (self.has_usable_gradients or closure):
             return
         self.lr = _rate_of(self.optimizers[0].param_groups[0])
@@ -66,6 +110,7 @@ class PhaseOptimizer:
             optimizer.step(*closure)
             for group in optimizer.param_groups:
                 group[LAST_RATE] = group.get("lr")
+        self.has_stepped = True  # a closure has made passes since
 
     def refresh(self) -> None:
         """Looks for new parameters and groups, which a task may add at any time."""
@@ -88,6 +133,8 @@ class PhaseOptimizer:
 
     def scale_rates(self, scale: float) -> None:
         """Sets each group's rate to this share of its first one."""
+        if self.ignores_schedule:
+            return
         self.rate_scale = scale
         for group in self.param_groups:
             if "initial_lr" in group or (LAST_RATE in group and group[LAST_RATE] != group.get("lr")):
@@ -121,8 +168,25 @@ class PhaseOptimizer:
             state[f"{type(optimizer).__name__}-{index}"] = optimizer.state_dict() | {
                 "added_groups": [[names.get(id(weight)) for weight in group["params"]] for group in later_groups],
                 "is_scheduled": self.rate_scale is not None,
+                "copies": places_of_copies(optimizer, self.task),
+                "weight_types": [str(weight.dtype) for weight in parameters_of(optimizer)],
             }
-        return state
+        return state | {"grad": self._gradient_state()}
+
+    def _gradient_state(self) -> dict[str, Any]:
+        places, is_needed = self._places_with_gradients(), self.may_need_gradients
+        return {
+            "held": {place: self._parameters[place].grad for place in places if is_needed},
+            "dropped": self.dropped + ([] if is_needed else places),
+            "flags": [self.carries_over, self.has_stepped],
+        }
+
+    def _load_gradients(self, state: dict[str, Any]) -> None:
+        self.refresh()
+        self.dropped, (self.carries_over, self.has_stepped) = state["dropped"], state["flags"]
+        for place, gradient in state["held"].items():
+            parameter = self._parameters[place]
+            parameter.grad = read_like(gradient, parameter).to(parameter.device, parameter.dtype)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         by_name = {plain_name(name): parameter for name, parameter in self.task.named_parameters()}
@@ -131,33 +195,26 @@ class PhaseOptimizer:
             first_count = self._first_group_counts[index]
             for names in saved.pop("added_groups")[len(optimizer.param_groups) - first_count :]:
                 optimizer.add_param_group({"params": [by_name[name] for name in names]})
-            was_scheduled = saved.pop("is_scheduled")
+            fit_to_copies(saved, optimizer, places_of_copies(optimizer, self.task))
+            was_scheduled, weight_types = saved.pop("is_scheduled"), saved.pop("weight_types", [])
             for saved_group, group in zip(saved["param_groups"], optimizer.param_groups[:first_count], strict=False):
-                _take_changed_settings(saved_group, group, was_scheduled)
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+                take_changed_settings(saved_group, group, was_scheduled)
+            parameters = parameters_of(optimizer)
             for position, parameter in enumerate(parameters):
                 values = saved["state"].get(position, {})
                 for key, value in values.items():
                     if isinstance(value, Tensor | StoredTensor):
                         values[key] = read_like(value, parameter)
-            optimizer.load_state_dict(read_whole(saved))
+            optimizer.load_state_dict(saved := read_whole(saved))
+            for position, (parameter, kind) in enumerate(zip(parameters, weight_types, strict=False)):
+                if kind == str(parameter.dtype):
+                    undo_casts(optimizer.state.get(parameter, {}), saved["state"].get(position, {}), parameter.device)
+        if "grad" in state:
+            self._load_gradients(state["grad"])
 
 
 def _rate_of(group: ParamGroup) -> float | None:
     return None if (rate := group.get("lr")) is None else float(rate)
-
-
-def _take_changed_settings(saved: ParamGroup, fresh: ParamGroup, was_scheduled: bool) -> None:
-    """A setting that this launch's config changes wins over the saved one, which the task may have moved."""
-    before, now, rate = saved.get(FIRST, {}), fresh[FIRST], saved.get("lr")
-    changed = {name: value for name, value in now.items() if name not in before or before[name] != value}
-    saved.update(changed, **{FIRST: now})
-    if was_scheduled:  # the saved rate was our schedule's, which may be off now
-        saved["lr"] = now["lr"]
-    elif "lr" in changed and before.get("lr") and now["lr"] is not None:  # the task's own schedule goes on, scaled
-        saved["lr"] = rate * now["lr"] / before["lr"]
-        saved.update({name: value for name, value in fresh.items() if name.endswith("_lr")})
-    saved.pop(LAST_RATE, None)
 
 
 def prepare_optimizers(task: Any) -> list[PhaseOptimizer]:
@@ -176,7 +233,7 @@ def prepare_optimizers(task: Any) -> list[PhaseOptimizer]:
     if has_phases:
         _require_phase_argument(task)
     _check_parameters(task, phases)
-    for optimizer in _with_modes(phases):
+    for optimizer in optimizers_with_modes(phases):
         optimizer.train()
     return phases
 
@@ -195,50 +252,19 @@ def _check_parameters(task: nn.Module, phases: list[PhaseOptimizer]) -> None:
     names = {id(parameter): name for name, parameter in task.named_parameters()}
     owners: dict[int, Optimizer] = {}
     for optimizer in torch_optimizers(phases):
-        for parameter in chain.from_iterable(group["params"] for group in optimizer.param_groups):
+        for parameter in parameters_of(optimizer):
             other = owners.setdefault(id(parameter), optimizer)
             if other is not optimizer and (hasattr(other, "eval") or hasattr(optimizer, "eval")):
                 raise UserError(
                     f"{names.get(id(parameter))} is in two optimizers, which cannot work if one of them puts other "
                     "weights in for evaluation, as the schedule-free ones do"
                 )
-    if owners.keys() - names.keys():
-        warn("an optimizer has a tensor that is no nn.Parameter of the task, so checkpoints will lack its value")
 
 
 def torch_optimizers(phases: Iterable[PhaseOptimizer]) -> list[Optimizer]:
     return list({id(optimizer): optimizer for phase in phases for optimizer in phase.optimizers}.values())
 
 
-def _with_modes(phases: Iterable[PhaseOptimizer]) -> list[Any]:
+def optimizers_with_modes(phases: Iterable[PhaseOptimizer]) -> list[Any]:
     """Returns optimizers such as the schedule-free ones, which train at one point and evaluate at another."""
     return [found for found in torch_optimizers(phases) if hasattr(found, "train") and hasattr(found, "eval")]
-
-
-@contextmanager
-def evaluation_weights(task: nn.Module, phases: Iterable[PhaseOptimizer]) -> Iterator[bool]:
-    """Gives the task the weights to evaluate or export, and tells whether they differ from those that it trains."""
-    optimizers = _with_modes(phases)
-    with preserving(task, task.named_parameters() if optimizers else ()):  # their own way back rounds
-        for optimizer in optimizers:
-            optimizer.eval()
-        try:
-            yield bool(optimizers)
-        finally:
-            for optimizer in optimizers:
-                optimizer.train()
-
-
-class EvaluationWeights:
-    """For checkpoints: the weights that evaluation saw, where an optimizer trains at another point."""
-
-    def __init__(self, task: nn.Module, phases: Sequence[PhaseOptimizer]) -> None:
-        self.task, self.phases = task, phases
-
-    def state_dict(self) -> dict[str, Tensor]:
-        with evaluation_weights(self.task, self.phases) as differ:
-            parameters = self.task.named_parameters() if differ else ()
-            return {plain_name(name): parameter.detach().clone() for name, parameter in parameters}
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        """Training does not need them."""

@@ -1,7 +1,6 @@
 """What sets the learning rates: the schedule of train.py, or torch schedulers that the task keeps."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -9,7 +8,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..console import warn
 from ..model.optim import ParamGroup
-from .optimizers import PhaseOptimizer, torch_optimizers
+from .kept import attributes_of
+from .optimizers import PhaseOptimizer
 
 
 class RateScale:
@@ -39,22 +39,13 @@ class _ScalingGroup(ParamGroup):
 class TaskSchedulers:
     """For checkpoints: the torch schedulers that a task keeps as attributes, alone or in lists and dicts."""
 
-    def __init__(self, task: nn.Module, phases: Iterable[PhaseOptimizer]) -> None:
-        self.task, self.optimizers = task, torch_optimizers(phases)
-        self.schedulers = {name: found for name, found in _steppers(task).items() if isinstance(found, LRScheduler)}
+    def __init__(self, task: nn.Module) -> None:
+        self.task = task
+        self.schedulers = {name: found for name, found in attributes_of(task).items() if isinstance(found, LRScheduler)}
         self.as_built = {name: _as_text(scheduler.state_dict()) for name, scheduler in self.schedulers.items()}
-        self._known = set(self.schedulers)  # and those that were warned of
 
     def state_dict(self) -> dict[str, Any]:
-        now = _steppers(self.task)
-        has_extra_state = type(self.task).get_extra_state is not nn.Module.get_extra_state
-        for name, stepper in now.items():
-            if not (name in self._known or stepper in self.optimizers or has_extra_state):
-                self._known.add(name)
-                warn(
-                    f"checkpoints will not bring back self.{name.partition('-')[0]}, which is no torch scheduler or "
-                    "optimizer from `optimizers`. Keep its state by get_extra_state and set_extra_state"
-                )
+        now = attributes_of(self.task)
         return {name: [now[name].state_dict(), built] for name, built in self.as_built.items() if name in now}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -67,20 +58,10 @@ class TaskSchedulers:
                 warn(f"{type(scheduler).__name__} has another {arguments[0]} now, and goes on from the rate {rate:g}")
 
 
-def _steppers(task: nn.Module) -> dict[str, Any]:
-    """Returns whatever is like a scheduler or an optimizer among the attributes, up to two containers deep."""
-
-    def inside(value: object) -> Iterator[object]:
-        if isinstance(value, dict):
-            return islice(value.values(), 100)
-        return islice(value if isinstance(value, list | tuple) else [value], 100)
-
-    return {
-        f"{name}-{number}": item
-        for name, value in vars(task).items()
-        for number, item in enumerate(chain.from_iterable(map(inside, inside(value))))
-        if hasattr(type(item), "step") and hasattr(type(item), "load_state_dict") and not isinstance(item, nn.Module)
-    }
+def has_own_scheduler(task: nn.Module, phases: Iterable[PhaseOptimizer]) -> bool:
+    """Most schedulers, also those of other libraries, leave an `initial_lr` in the groups."""
+    is_marked = any("initial_lr" in group for optimizer in phases for group in optimizer.param_groups)
+    return is_marked or bool(TaskSchedulers(task).schedulers)
 
 
 def _as_text(state: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from ..data.loader import Collate, Loader, LoaderSettings
 from ..data.seeds import Seed, derive_seed, has_drawn_since, reseed
 from ..errors import UserError
 from ..model.modules import is_batch_norm
-from ..ranks import get_world_size
 from ..task import Task, overrides
 
 
@@ -91,8 +90,8 @@ def training_loader(
 
 def _is_too_small(task: Task, loader: Loader, size: int) -> bool:
     """BatchNorm cannot train on a micro-batch of one example, so such a last batch is filled from the next epoch."""
-    micro_batches = get_world_size() * len(loader.shares(size))
-    return size < 2 * micro_batches and any(is_batch_norm(module) and module.training for module in task.modules())
+    has_single = any(len(rows) == 1 for share in loader.all_shares(size) for rows in share)
+    return has_single and any(is_batch_norm(module) and module.training for module in task.modules())
 
 
 def epoch_order(task: Task, length: int, seed: int, epoch: int) -> np.ndarray:

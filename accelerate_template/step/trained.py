@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError
+from torch.optim import Optimizer
 
 from ..config.command_line import WEIGHT_KINDS
 from ..config.loading import require_secrets
 from ..console import note, warn
+from ..data.datasets import leaves_of
 from ..data.seeds import Seed, derive_seed, fork_rng, reseed
 from ..distributed.fsdp import is_fsdp, local_part
 from ..distributed.rendezvous import run_on_main
@@ -36,7 +38,9 @@ from ..store.folder import REFERENCE
 from ..store.records import Json, damaged_weights, read_json, read_run, read_task_record
 from ..store.upgrade import holds_whole_task, upgrade_summary
 from ..task import RunInfo, Task, build_task, overrides
-from .optimizers import PhaseOptimizer, evaluation_weights
+from .evaluation_weights import evaluation_weights
+from .kept import Kept
+from .optimizers import PhaseOptimizer
 from .splits import open_splits
 
 Load = Callable[[bool], object]  # loads the task's weights, strictly or not
@@ -96,9 +100,11 @@ def save_reference(task: Task, run: Path) -> None:
 def load_reference(task: Task, run: Path, record: Json) -> None:
     if not (names := set(map(plain_name, frozen_tensors(task, of_copies=True)))):
         return
+    if record["reference"] is None:
+        raise UserError(f"{run} was trained without a reference model, which these settings ask for, as task.beta does")
     weights = read_weights(run / REFERENCE, task)
     require_no_misfits([*sorted(names - weights.keys()), *(weights.keys() & load_weights(task, weights, strict=False))])
-    if record["reference"] not in (None, frozen_checksum(task, of_copies=True)):
+    if record["reference"] != frozen_checksum(task, of_copies=True):
         raise UserError(f"{run / REFERENCE} is damaged")
 
 
@@ -138,6 +144,7 @@ def load_trained(task: Task, source: Path, weights: str) -> None:
     load_reference(task, run, record)
     if checkpoint:
         _load_with_ramps(task, lambda strict: load_checkpoint(task, checkpoint, is_ema, strict), info, last_done)
+        _load_kept(task, checkpoint)
     elif is_ema and not (run / "ema.safetensors").exists() and task.config.ema.decay is None:
         raise UserError(f"{run} has no EMA: its ema.decay is null")
     else:
@@ -244,6 +251,26 @@ def _load_final(task: Task, run: Path, name: str, info: RunInfo, last_done: floa
         load_final_file(task, run / f"{name}.safetensors", strict)
 
     _load_with_ramps(task, load, info, last_done)
+    if _has_kept(last) and (has_extra_state or is_intact(last)):
+        _load_kept(task, Checkpoint(last))
+
+
+def _has_kept(folder: Path) -> bool:
+    with suppress(OSError, ValueError):  # it is damaged, and the final weights are not
+        return any(Checkpoint(folder).manifest["state"].get("run/kept", {}).values())
+    return False
+
+
+def _load_kept(task: Task, checkpoint: Checkpoint) -> None:
+    if _has_kept(checkpoint.folder):
+        state = checkpoint.read("run/kept", lazily=True)
+        kept = Kept(task, [PhaseOptimizer(_all_optimizers(task), task)] if state["tensors"] else [])
+        kept.may_lack = True  # what only training makes, only training needs
+        kept.load_state_dict(state)
+
+
+def _all_optimizers(task: Task) -> list[Optimizer]:
+    return list(dict.fromkeys(leaves_of(task.optimizers())))
 
 
 def load_final_file(task: Task, file: Path, strict: bool = True) -> None:

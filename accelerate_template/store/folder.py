@@ -56,10 +56,12 @@ class RunFolder:
         self.saved = read_task_record(self.path) if self.exists else {}
         self.checkpoint: Path | None = None  # the run's own, to go on from
         self.branch: Path | None = None  # another run's, to go on from
+        self.changes: list[str] = []  # from the settings and the data that `start` was trained with
         self._lock: FolderLock | None = None
         self._names_before: set[str] | None = None  # in a folder that was there, but held no run
         if config.run.replay:
             self._find_start_of_replay(config.run.replay)
+            self.changes = run_on_main(self._list_changes)
             return
         if self.exists and not self.is_finished:
             self._lock = FolderLock(self.path)
@@ -71,6 +73,7 @@ class RunFolder:
         if config.run.branch_from and not (self.checkpoint or self.is_finished or config.train.overfit):
             self.branch = Path(config.run.branch_from).expanduser()
             run_on_main(partial(require_intact, self.branch, "run.branch_from"))
+        self.changes = run_on_main(self._list_changes)
 
     @property
     def start(self) -> Path | None:
@@ -84,11 +87,16 @@ class RunFolder:
             return self.saved
         if not (path := self.branch or self.config.train.init_from):
             return {}
-        parent_config, record = read_run(run_of(Path(path).expanduser()))
-        parent_data = data_checksums_of(record, self.config.data, self.data)
-        if self.branch and (changes := list_changes(parent_config, self.config, parent_data, self.data)):
+        return read_run(run_of(Path(path).expanduser()))[1]
+
+    def _list_changes(self) -> list[str]:
+        if not (self.branch or self.has_changed):
+            return []
+        before, record = read_run(run_of(self.branch) if self.branch else self.path)
+        changes = list_changes(before, self.config, data_checksums_of(record, self.config.data, self.data), self.data)
+        if self.branch and changes:
             note("\n  ".join(["this branch differs from its parent:", *changes]))
-        return record
+        return changes
 
     @cached_property
     def hold_out(self) -> HoldOut:

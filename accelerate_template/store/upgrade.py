@@ -49,7 +49,7 @@ def upgrade_part(name: str, state: Any) -> Any:
             return of_format_1 | {"overlap_obstacle": EARLIER_RELEASE} | state
         case "tracker":
             of_format_1 = {"phases": {"": state.get("means")}, "updates": {}, "has_had_items": True}
-            return of_format_1 | {"norms": {}} | state
+            return of_format_1 | {"norms": {}, "skipped_steps": 0} | state
     return state
 
 

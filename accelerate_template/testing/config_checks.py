@@ -3,6 +3,7 @@
 `python -m accelerate_template.testing.config_checks [train.py's arguments]` is `make check-gpu`.
 """
 
+import importlib.util
 import json
 import os
 import re
@@ -30,6 +31,7 @@ ON_CPU = [*QUIET, "train.precision=fp32", "train.compile=false"]
 FEWEST_STEPS, MOST_STEPS, SECONDS_TO_LEARN = 5, 300, 15.0
 NOT_DOWNLOADED = "offline mode is enabled|couldn't connect|cannot find the requested files"
 OUT_OF_REACH = rf"error: .*(no such file|{NOT_DOWNLOADED}|No module named '[^.]*').*"
+GATHERS = "`gather` sees one micro-batch"
 IF_MEANT = "If this is meant, set `depends_on_layout = True` in the task."
 
 
@@ -48,6 +50,8 @@ def check_exactness(folder: Path, settings: Sequence[str]) -> None:
     if not task.depends_on_layout:
         few = [*settings, *ON_CPU, f"train.steps={FEWEST_STEPS}"]  # a longer run would amplify the rounding
         check_layout(folder, few, micro_batch_size=max(2, task.config.train.batch_size // 5))
+        if _losses(folder / "one") != _losses(folder / "probe"):  # it has dropout
+            check_noise(folder, few, task.config.train.batch_size)
 
 
 def _secrets_of(settings: Sequence[str]) -> list[str]:
@@ -69,7 +73,7 @@ def check_layout(folder: Path, settings: Sequence[str], micro_batch_size: int) -
 
     without_dropout("one")
     told = without_dropout("spread", f"train.micro_batch_size={micro_batch_size}", processes=2).err
-    if "`gather` sees one micro-batch" in told:  # such a loss is free of the processes only
+    if GATHERS in told:  # such a loss is free of the processes only
         shutil.rmtree(folder / "spread")
         without_dropout("spread", processes=2)
     one, spread = (load_task(folder / name, overrides=_secrets_of(settings)) for name in ("one", "spread"))
@@ -87,6 +91,24 @@ def check_layout(folder: Path, settings: Sequence[str], micro_batch_size: int) -
                 f"The buffer {name} changes with the processes and the micro-batch size: each forward pass sees only "
                 f"a part of the batch. Update it from `gather`, or in after_step. {IF_MEANT}"
             )
+
+
+def check_noise(folder: Path, settings: Sequence[str], batch_size: int) -> None:
+    """With dropout on, two processes must train as one does that takes the same halves of each batch."""
+    halves = [
+        *settings,
+        f"train.batch_size={batch_size + batch_size % 2}",
+        f"train.micro_batch_size={(batch_size + 1) // 2}",
+    ]
+    if GATHERS in train(folder / "halves", *halves).ok().err:
+        return
+    train(folder / "two", *halves, processes=2).ok()
+    if _largest_gap(folder / "halves", folder / "two", "train/") > 1e-4:
+        pytest.fail(f"With dropout, the loss changes with the processes at the same micro-batch size. {IF_MEANT}")
+
+
+def _losses(run: Path) -> list[list[float]]:
+    return [curve(run, key) for key in summary(run)["metrics"] if key.endswith("/loss")]
 
 
 def _steps_in(seconds: float, probe: Path, most: int) -> int:
@@ -158,21 +180,27 @@ def check_devices(folder: Path, settings: Sequence[str]) -> Iterator[tuple[str, 
     )
     yield "resumes", not problem, problem or f"the same bits, from several places in {steps} steps"
 
+    if importlib.util.find_spec("..chat", __package__) and importlib.util.find_spec("transformers"):
+        sampling = importlib.import_module("..chat.sampling_check", __package__)
+        is_ok, found = sampling.check_sampling(torch.device("cuda" if cards else "cpu"))
+        yield "samples", is_ok, found
     if cards == 1:
         return
     exact = [f"train.steps={FEWEST_STEPS}", "train.precision=fp32", "train.tf32=false", "distributed.reduce_dtype=fp32"]
     env = on_device["env"] | {"WITHOUT_DROPOUT": "1"}
     one = run("one", *exact, env=env)
     depends_on_layout = load_task(one, overrides=_secrets_of(settings)).depends_on_layout
-    for name, setting in [("DDP", "distributed.overlap=true"), ("FSDP", "distributed.fsdp=true")]:
+    layouts = {
+        "DDP": (["distributed.overlap=true"], 1e-3),
+        "FSDP": (["distributed.fsdp=true"], 1e-3),
+        "FSDP in bf16": (["distributed.fsdp=true", "train.precision=bf16"], 0.1),
+    }
+    for name, (more, tolerance) in layouts.items():
         try:
-            gap = _largest_gap(one, run(name, *exact, setting, processes=cards or 2, env=env))
+            gap = _largest_gap(one, run(name, *exact, *more, processes=cards or 2, env=env))
             found = f"on {cards or 2} processes, the loss is within {gap:.1g} of one's"
-            yield (
-                name,
-                gap < 1e-3 or depends_on_layout,
-                found + ("; the task depends on the processes" if depends_on_layout else ""),
-            )
+            found += "; the task depends on the processes" if depends_on_layout else ""
+            yield name, gap < tolerance or depends_on_layout, found
         except AssertionError as error:
             yield name, False, _last_error(error)
 
@@ -190,10 +218,10 @@ def _has_learnt(run: Path) -> tuple[bool, str]:
     return len(losses) > len(rows(run)) / 2 and (last < first or not must_fall), found
 
 
-def _largest_gap(run: Path, other: Path) -> float:
-    keys = [key for key in summary(run)["metrics"] if key.endswith("/loss")]
+def _largest_gap(run: Path, other: Path, prefix: str = "") -> float:
+    keys = [key for key in summary(run)["metrics"] if key.startswith(prefix) and key.endswith("/loss")]
     pairs = [pair for key in keys for pair in zip(curve(run, key), curve(other, key), strict=True)]
-    return max(abs(ours - theirs) / max(1, abs(ours)) for ours, theirs in pairs)
+    return max(abs(ours - theirs) / max(1, abs(ours)) for ours, theirs in pairs if ours is not None)
 
 
 def _last_error(error: AssertionError) -> str:

@@ -190,7 +190,7 @@ def _become(root: Path, argv: list[str], env: dict[str, str], cwd: Path, logs: l
 
 
 def _turn_dropout_off() -> None:
-    """Its masks depend on the processes, and would hide whatever else does."""
+    """Its masks depend on the micro-batch size, and would hide whatever else does."""
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
         setattr(F, name, lambda input, *args, **kwargs: input)
     attend, build_rnn = F.scaled_dot_product_attention, torch.nn.RNNBase.__init__

@@ -17,6 +17,7 @@ from ..distributed.accelerator import Layout, read_layout
 from ..distributed.devices import DTYPES, default_dtype
 from ..distributed.fsdp import local_part, make_mesh, shard
 from ..errors import UserError
+from ..model.ddp import wants_overlap
 from ..model.large_models import without_weights
 from ..model.metrics import Mean
 from ..model.modules import begin_training, get_param_count, map_leaves, saved_tensors, tensors_in
@@ -94,6 +95,8 @@ def _measure(config: Config, processes: int) -> dict[str, Any]:
     averages = [tensor.float() for tensor in saved if isinstance(tensor, nn.Parameter) and config.ema.decay is not None]
     weights = _size([*task.parameters(), *task.buffers()])
     parts = {"weights": weights, "gradients": max(gradients), "optimizer": _size(states), "ema": _size(averages)}
+    if processes > 1 and not sketch.layout.fsdp and wants_overlap(config.distributed.overlap, task):
+        parts["overlap"] = sum(gradients)  # DDP's buckets, which each phase keeps
     parts["activations"] = max(0, max(peaks) - weights)
     return {
         "params": get_param_count(task),
@@ -123,16 +126,22 @@ def _run_phase(sketch: Sketch, inputs: Any, optimizer: PhaseOptimizer, half: tor
 
     task = sketch.task
     task.zero_grad()
-    tracker: Any = FSDPMemTracker(task) if sketch.layout.fsdp else MemTracker()
-    if not sketch.layout.fsdp:
-        tracker.track_external(task)
     frozen = optimizer.freeze_other_phases()
-    with warnings.catch_warnings(), tracker:
-        warnings.filterwarnings("ignore", "The module hierarchy")  # the sizes by module are not used
+
+    def run_pass() -> None:
         with torch.autocast("cpu", half, enabled=half is not None):
             loss = (task(inputs, optimizer.phase) if optimizer.phase else task(inputs)).get("loss", {})
         if terms := [loss] if isinstance(loss, Mean) else list(loss.values()):
             torch.autograd.backward([term.total for term in terms])
+
+    tracker: Any = FSDPMemTracker(task) if sketch.layout.fsdp else MemTracker()
+    if not sketch.layout.fsdp:
+        if sketch.accumulates:  # so that the gradients are there, as for a later micro-batch
+            run_pass()
+        tracker.track_external(task)
+    with warnings.catch_warnings(), tracker:
+        warnings.filterwarnings("ignore", "The module hierarchy")  # the sizes by module are not used
+        run_pass()
     for parameter in frozen:
         parameter.requires_grad_(True)
     peak = {getattr(kind, "value", kind): size for kind, size in tracker.get_tracker_snapshot("peak")[CPU].items()}
@@ -153,13 +162,14 @@ def _advice(plan: dict[str, Any], config: Config, card_gib: float) -> list[str]:
     lines = [f"{plan['peak_gib']:.1f} GiB on each device in {plan['precision']}, which leaves out {LEFT_OUT}."]
     if plan["peak_gib"] <= room:
         return [*lines, f"It fits a card of {card_gib:g} GiB with a tenth to spare."]
-    state, replicas = plan["peak_gib"] - parts["activations"], config.distributed.replicas
+    state, replicas = plan["peak_gib"] - parts["activations"] - parts.get("overlap", 0), config.distributed.replicas
     whole_state = state * plan["processes"] / replicas if plan["fsdp"] else state
     needed = whole_state / max(room - parts["activations"], room / 2) * replicas
     changes = {
         f"distributed.fsdp=true, which divides {state:.1f} GiB by the processes": not plan["fsdp"],
         f"about {needed + 1:.0f} processes under FSDP": state > room / 2,
         f"ema.decay=null, which saves {parts['ema']:.1f} GiB": parts["ema"] > 0,
+        f"distributed.overlap=false, which saves {parts.get('overlap', 0):.1f} GiB": "overlap" in parts,
         "train.precision=bf16": plan["precision"] == "fp32",
         "distributed.activation_checkpointing=true": not config.distributed.activation_checkpointing,
         f"train.micro_batch_size below {plan['micro_batch_size']}": plan["micro_batch_size"] > 1,

@@ -253,12 +253,19 @@ def _report(job: SweepRun, exit_status: int, place: str) -> bool:
     return status == "finished"
 
 
+def _settings_of(config: Config) -> dict[str, Any]:
+    settings = without_secrets(config)
+    if "kind" not in config.schedule.model_fields_set:  # it is for the task to decide
+        del settings["schedule"]["kind"]
+    return settings
+
+
 def submit_array(jobs: list[SweepRun], at_once: int | None, processes: int = 1) -> None:
     if len({tuple(secret_overrides(job.config)) for job in jobs}) > 1:
         raise UserError("--slurm: a setting that holds a secret must be the same in all runs")
     configs = Path(tempfile.mkdtemp(prefix=".array-", dir=jobs[0].folder.parent)).resolve()
     for index, job in enumerate(jobs):
-        (configs / f"{index}.yaml").write_text(dump_yaml(without_secrets(job.config)), encoding="utf-8")
+        (configs / f"{index}.yaml").write_text(dump_yaml(_settings_of(job.config)), encoding="utf-8")
     flags = [f"--array=0-{len(jobs) - 1}" + (f"%{at_once}" if at_once else "")]
     flags += [f"--ntasks={processes}"] if processes > 1 else []
     try:

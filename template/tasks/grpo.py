@@ -65,7 +65,7 @@ class GRPO(ChatTask):
             epoch, index = divmod(place, len(prompts))
             order = np.random.RandomState(derive_seed(seed, "prompts", epoch)).permutation(len(prompts))
             items += [(prompts[order[index]], derive_seed(seed, "completion", place, turn)) for turn in range(size)]
-        results = self.map_shares(self.complete, items)
+        results = self.map_shares(self.complete, items, uses_frozen_copies=False)
 
         rewards = np.reshape([result["reward"] for result in results], (count, size))
         is_varied = np.ptp(rewards, 1) > 0
@@ -125,7 +125,7 @@ class GRPO(ChatTask):
 
     def evaluate(self, held_out: dict[str, Any]) -> dict[str, Any]:
         prompts = held_out["prompts"]
-        results = self.map_shares(self.complete, [(prompt, None) for prompt in prompts])
+        results = self.map_shares(self.complete, [(prompt, None) for prompt in prompts], uses_frozen_copies=False)
         shown = [
             f"{self.tokenizer.decode(prompt.tokens[-100:])}[[{result['text']}]] reward {result['reward']:.3g}"
             for prompt, result in zip(prompts[: self.settings.samples], results, strict=False)

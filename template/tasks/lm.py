@@ -11,7 +11,16 @@ from torch.utils.checkpoint import checkpoint
 
 from ..muon import Muon
 from ..utils import LerpFloat
-from accelerate_template import Mean, Section, Task, blocks, build_optimizer, split_source, write_rows
+from accelerate_template import (
+    Mean,
+    Section,
+    Task,
+    attention_for_sampling,
+    blocks,
+    build_optimizer,
+    split_source,
+    write_rows,
+)
 from accelerate_template.data.hold_out import start_of_hold_out
 from accelerate_template.data.parts import own_source
 from accelerate_template.readers import text
@@ -128,6 +137,7 @@ class LanguageModelTask(Task):
         return {"sample": self.sample(self.settings.prompt)} if self.settings.sample_length else {}
 
     @torch.no_grad()
+    @attention_for_sampling()
     def sample(self, prompt: str) -> str:
         tokens = self.tokenizer.encode(prompt or "\n").tolist()
         start = len(tokens)

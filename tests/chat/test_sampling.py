@@ -7,6 +7,7 @@ from tests.support.chats import task_for
 
 from accelerate_template import UserError
 from accelerate_template.chat.sampling import Request, sample
+from accelerate_template.chat.sampling_check import check_sampling
 
 PROMPTS = [[9, 10, 11, 12, 13, 14, 15, 16, 17, 18], [20], [30, 31, 32]]
 ENDS = range(0, 263, 5)
@@ -40,3 +41,18 @@ def test_tokens_are_drawn_by_their_probabilities(tmp_path):
 def test_a_model_without_attention_is_refused(tmp_path):
     with pytest.raises(UserError, match="key-value cache, which mamba"):
         sample(task_for(tmp_path, architecture="mamba").model, [Request([9])], 2, [])
+
+
+def test_sampling_leaves_out_cudnns_attention_and_the_devices_check_sees_a_wrong_kernel(monkeypatch):
+    attend, seen = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def watched(query, *args, **options):
+        if query.shape[2] > 1:
+            return attend(query, *args, **options)
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(query * factor, *args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    for factor in (1, 0):
+        assert check_sampling(torch.device("cpu"))[0] == bool(factor)
+    assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()

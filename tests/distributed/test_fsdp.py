@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.launching import TOY, assert_close, curve, outcome, script, summary, train
-from tests.support import algorithms, idioms, large
+from tests.support import algorithms, idioms, large, stateful
 from tests.support.idioms import STEPS
-from tests.support.launches import FSDP, assert_like_a_plain_loop, here, words
+from tests.support.launches import FSDP, as_if_large, assert_like_a_plain_loop, here, words
 from tests.support.layouts import assert_plain, noted
 
 from accelerate_template import load_config, load_task
@@ -110,3 +110,23 @@ runpy.run_path("train.py", run_name="__main__")
     assert set(counts) == {"4"}  # for two blocks, the rest, and the metrics; not for each of four micro-batches
     train(tmp_path / "one", TOY, "train.steps=3").ok()
     assert_close(run, tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_fsdp_on_its_cuda_branch_starts_in_bf16_and_leaves_the_rows_of_evaluate_alone(tmp_path):
+    runs = [words(algorithms.Ranked), words(stateful.Collecting)]
+    runs = [[*settings, FSDP, f"run.dir={tmp_path / str(number)}"] for number, settings in enumerate(runs)]
+    script("tests/support/as_if_cuda.py", "tests/support/many.py", json.dumps(runs), processes=2).ok()
+    here(tmp_path / "one", algorithms.Ranked)
+    assert_close(tmp_path / "0", tmp_path / "one")
+    in_bf16 = [TOY, FSDP, "train.precision=bf16", "train.steps=2", f"run.dir={tmp_path / 'bf16'}"]
+    script("tests/support/as_if_cuda.py", "train.py", *in_bf16, processes=2).ok()
+
+
+@pytest.mark.slow
+def test_a_large_model_that_was_loaded_whole_does_not_go_to_the_device_whole(run):
+    settings = words(large.NeverMoved, FSDP, f"run.dir={run}")
+    as_if_large(
+        "train.py", *settings, processes=2, env={"SMALL": "100", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
+    ).ok()
+    assert_like_a_plain_loop(run)

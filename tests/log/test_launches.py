@@ -47,7 +47,7 @@ def test_runs_of_other_code_stay_apart_and_each_is_reproduced_from_its_folder(tm
     assert len({read_launches(project / "runs" / name)[0]["code"] for name in ("first", "second")}) == 1
 
     task_file.write_text(task_file.read_text().replace("/ 8 - 1", "/ 4"))
-    resumed = python("train.py", *settings, "seed=1", "run.dir=runs/second")
+    resumed = python("train.py", *settings, "seed=1", "run.dir=runs/second", "run.allow_changes=true")
     assert "code has changed since the run's last launch, in template/tasks/digits.py" in resumed.out
     last = next(line for line in python("train.py", *settings, "run.dir=runs/first").out.splitlines() if "val/" in line)
     assert "of earlier code: template/tasks/digits.py changed since" in last

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.launching import ROOT, TOY, command, rows, script, start, summary, train
 from tests.support import algorithms
 from tests.support.idioms import STEPS
-from tests.support.launches import words
+from tests.support.launches import train_here, words
 
 LOGIN = {"WANDB_MODE": None, "WANDB_API_KEY": 40 * "0"}
 
@@ -184,3 +184,15 @@ def test_wandbs_exit_hook_has_a_time_limit(monkeypatch, tmp_path):
     limit = started.settings.finish_timeout
     wandb.teardown()
     assert 0 < limit < 120  # slurm/train.sbatch has so long to requeue
+
+
+def test_a_tracker_starts_in_the_thread_that_it_logs_from(run, monkeypatch):
+    from accelerate.tracking import TensorBoardTracker
+
+    threads = set()
+    for name in ("start", "log"):
+        method = getattr(TensorBoardTracker, name)
+        noted = lambda *args, method=method, **kwargs: threads.add(threading.get_ident()) or method(*args, **kwargs)  # noqa: E731
+        monkeypatch.setattr(TensorBoardTracker, name, noted)
+    train_here(run, "log.trackers=[tensorboard]", "train.steps=1")
+    assert len(threads) == 1

@@ -90,4 +90,6 @@ def test_only_the_named_splits_are_fetched_and_only_their_content_counts(hub, ru
     hub.head = THIRD
     launch(run, "lab/flats@validation").refused("data.val_path: the content")
     launch(run, f"lab/flats@validation#{FIRST}").ok()
-    assert summary(run)["step"] == 4 and "names no split" in launch(tmp_path / "other", "lab/flats").ok().out
+    assert summary(run)["step"] == 4
+    launch(tmp_path / "other", "lab/flats").ok()
+    assert summary(tmp_path / "other")["val_count"] == 7

@@ -1,16 +1,18 @@
 import numpy as np
 import pytest
 
-from tests.launching import TOY, curve, train
+from tests.launching import TOY, train
 from tests.support import idioms
-from tests.support.launches import here, task
+from tests.support.launches import here, task, words
 
 
 @pytest.mark.slow
 def test_data_from_elsewhere_that_changes_is_noticed(run):
-    for env, words in [({}, ""), ({}, ""), ({"SCALE": "2"}, "other examples"), ({"ROWS": "49"}, "50 examples, now 49")]:
-        told = train(run, TOY, task("FromElsewhere"), "run.time_limit=0.001", env=env).ok().err
-        assert words in told and bool(told) == bool(words)
+    settings = [TOY, task("FromElsewhere"), "run.time_limit=0.001"]
+    for _ in range(2):
+        assert train(run, *settings).ok().err == ""
+    train(run, *settings, env={"SCALE": "2"}).refused("other examples")
+    train(run, *settings, env={"ROWS": "49"}).refused("50 examples, and now has 49")
 
 
 @pytest.mark.parametrize(
@@ -19,9 +21,6 @@ def test_data_from_elsewhere_that_changes_is_noticed(run):
         (idioms.Resting, "model trains in eval mode, so its dropout is off"),
         (idioms.Half, "small updates vanish in weights that are bf16"),
         (idioms.OwnGenerator, "the train dataset has its own generator"),
-        (idioms.LateScheduler, "checkpoints will not bring back self.scheduler"),
-        (idioms.SecondOptimizer, "checkpoints will not bring back self.second"),
-        (idioms.Appending, "forward adds to self.errors_seen"),
         (idioms.Centring, "evaluation changes the buffer centre"),
     ],
 )
@@ -37,7 +36,6 @@ def test_a_rate_that_the_tasks_own_optimizers_ignore_is_named(tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_autoclip_that_stalls_on_rare_losses_is_named(run, capsys):
-    quiet = ["log.every=100", "eval.every=999", "checkpoint.every=999"]
-    here(run, idioms.RarelyWrong, "clip.mode=auto", "train.steps=400", *quiet)
-    assert capsys.readouterr().err.count("Raise clip.percentile") == 1 and min(curve(run, "clip_share")[1:]) > 0.9
+def test_what_forward_appends_counts_once_on_one_process_and_is_refused_on_two(run, tmp_path):
+    assert here(run, idioms.Appending)["metrics"]["val/seen"] == idioms.ROWS
+    train(tmp_path / "two", *words(idioms.Appending), processes=2).refused("self.errors_seen", "Collect")

@@ -127,7 +127,7 @@ def test_train_can_be_called_again_and_leaves_the_caller_as_it_was(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processes", "layout"), [(1, "seed=0"), (2, "ema.decay=null"), (2, "seed=0"), (2, FSDP)])
+@pytest.mark.parametrize(("processes", "layout"), [(1, "seed=0"), (2, "seed=0"), (2, FSDP)])
 def test_a_fault_keeps_the_work_and_the_same_command_ends_exactly(processes, layout, run, tmp_path):
     settings = [
         TOY,
@@ -144,7 +144,7 @@ def test_a_fault_keeps_the_work_and_the_same_command_ends_exactly(processes, lay
         assert cause in told and "poisoned.py" in told and "to go on:   python " in told
         assert ("in step 17" if place == "backward" else "evaluation after step 20") in told
         assert (run / "checkpoints" / "step-12").exists()
-        is_saved = processes == 1 or layout == "ema.decay=null"  # else rank 1 lacks a part of the state
+        is_saved = layout != FSDP  # where rank 1 has only a part of the state
         assert (f"Step {step} is saved" in told) == (run / "checkpoints" / f"step-{step}").exists() == is_saved
     train(run, *settings, processes=processes).ok()
     assert outcome(run) == outcome(tmp_path / "unbroken")

@@ -71,7 +71,7 @@ def test_a_run_that_goes_over_to_fp16_starts_with_a_high_loss_scale(run, tmp_pat
 
 @pytest.mark.slow
 def test_steps_without_a_gradient_do_not_pull_autoclip_to_zero(run):
-    here(run, idioms.Mostly, "clip.mode=auto", "train.steps=60", "eval.every=99")
+    here(run, idioms.Mostly, "clip.mode=auto", "clip.percentile=10", "train.steps=60", "eval.every=99")
     norms = [norm for norm in curve(run, "grad_norm") if norm]
     assert len(norms) == 15 and curve(run, "clip_threshold")[-1] == np.percentile(norms, 10)
 

@@ -54,7 +54,9 @@ def test_another_batch_size_under_epochs_keeps_the_schedule_at_the_share_done(ru
     ("processes", "setting"), [(1, "seed=0"), (2, "train.micro_batch_size=5"), (2, "distributed.fsdp=true")]
 )
 def test_a_gan_with_clipping_equals_a_hand_written_loop(processes, setting, run):
-    settings = words(algorithms.GAN, "clip.mode=auto", f"train.steps={2 * STEPS}", setting, f"run.dir={run}")
+    settings = words(
+        algorithms.GAN, "clip.mode=auto", "clip.percentile=10", f"train.steps={2 * STEPS}", setting, f"run.dir={run}"
+    )
     many(processes, [*settings, "run.time_limit=0.001"], [*settings, "run.time_limit=0.001"], settings).ok()
     state, norms, losses = gan_by_hand(load_config(overrides=settings))
     torch.testing.assert_close(load_task(run).state_dict(), state, rtol=1e-8, atol=1e-9)

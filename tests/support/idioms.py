@@ -332,11 +332,6 @@ class WithOwnRate(Base):
         return [torch.optim.SGD(self.parameters(), 0.01)]
 
 
-class RarelyWrong(Base):
-    def errors(self, batch):
-        return super().errors(batch) * (1 if self.run_info.step % 5 == 0 else 1e-4)
-
-
 class FarFromZero(Base):
     def network(self):
         return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))

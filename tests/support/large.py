@@ -81,3 +81,8 @@ class Units(Toy):
     def after_step(self, done):
         units = [type(each).__name__ for each in self.modules() if hasattr(each, "reshard")]
         (self.run_info.dir / "units.txt").write_text(f"{' '.join(units)} {self.model.first.weight.device_mesh.shape}")
+
+
+class NeverMoved(Base):
+    def to(self, *args):
+        raise MemoryError("it does not fit one device")

@@ -59,3 +59,17 @@ def test_a_plan_for_70b_needs_no_weights_and_says_what_to_change(tmp_path):
     assert {name: found["parts"][name] for name in expected} == pytest.approx(expected, rel=0.01)
     assert found["params"] > 7e9 and found["checkpoint_gib"] == pytest.approx(3 * 32 * share, rel=0.01)
     assert "does not fit a card of 4 GiB" in result.err and "activation_checkpointing=true" in result.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("micro_batch_size", [2, 4])
+def test_with_overlap_a_plan_is_within_a_twentieth_of_the_measured_peak(micro_batch_size, run, tmp_path):
+    settings = ["--config=configs/lm.yaml", *stand_ins.lm(tmp_path), "task.muon_lr=null", "model.width=384"]
+    settings += ["train.batch_size=8", f"train.micro_batch_size={micro_batch_size}", "train.steps=3", "eval.splits=[]"]
+    settings += ["distributed.overlap=true", "train.precision=fp32"]
+    found = json.loads(script("plan.py", "--processes=2", *settings).ok().out)
+    measured = float(
+        script("tests/support/peak_memory.py", *settings, f"run.dir={run}", processes=2).ok().err.split()[-1]
+    )
+    print(found, measured)
+    assert found["peak_gib"] == pytest.approx(measured, rel=0.05)
