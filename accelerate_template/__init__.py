@@ -8,9 +8,11 @@ from .config.yaml import load_config_from_yaml
 from .console import note, say, say_table, warn
 from .data.datasets import Arrays, Rollouts
 from .data.hold_out import split_mask
+from .data.own_loader import Batches
 from .data.parts import split_source
 from .data.paths import find_files
 from .data.seeds import derive_seed, set_seed
+from .data.shards import Mixture, Shards
 from .distributed.accelerator import build_accelerator, init_distributed
 from .distributed.devices import attention_for_sampling, default_dtype
 from .distributed.fsdp import blocks
@@ -41,7 +43,7 @@ from .tools.sweep import run_sweep
 # fmt: off
 __all__ = [
     # For a task:
-    "Task", "Section", "Mean", "Collect", "Arrays", "Rollouts", "UserError", "RunError",
+    "Task", "Section", "Mean", "Collect", "Arrays", "Shards", "Mixture", "Batches", "Rollouts", "UserError", "RunError",
     "build_optimizer", "blocks", "gather", "freeze_pretrained", "frozen_copy", "derive_seed",
     "find_files", "split_source", "split_mask", "write_rows", "say", "say_table", "note", "warn",
     "without_weights", "weights_can_wait", "load_later", "attention_for_sampling",

@@ -20,7 +20,6 @@ from .data.seeds import Seed, fork_rng, reseed, spawn_seed
 from .distributed.agreement import failing_together, require_on_all
 from .distributed.fsdp import call_with_whole_weights
 from .distributed.group import all_gather_object, current_forward
-from .distributed.rendezvous import run_on_each
 from .errors import UserError
 from .model.exports import export_pretrained, pretrained_part
 from .model.large_models import building_model
@@ -89,7 +88,8 @@ class Task(nn.Module):
     def dataset(self, split: str) -> Any:
         """Returns the examples of "train" or of a split to evaluate: anything with a length and an index.
 
-        Training also takes an iterable or `Rollouts`, and a split that needs only `evaluate` may be None.
+        It may also be `Shards` or `Batches`, and for training a `Mixture`, an iterable or `Rollouts`.
+        A split that needs only `evaluate` may be None.
         Draw augmentation in `__getitem__` from the global generators. They are seeded for each example.
         """
         raise NotImplementedError
@@ -97,6 +97,10 @@ class Task(nn.Module):
     def epoch_order(self, epoch: int) -> Iterable[int] | None:
         """Returns the indices of one pass over the training data, equally many each time. None shuffles them all."""
         return None
+
+    def example_length(self, example: Any) -> int:
+        """For train.micro_batch_tokens: an example's length in tokens, frames or nodes."""
+        raise NotImplementedError
 
     def collate(self, examples: list[Any]) -> Any:
         return default_collate(examples)
@@ -154,9 +158,7 @@ class Task(nn.Module):
         seed = spawn_seed(Seed.SHARE, get_rank())
 
         def work() -> list[Result]:
-            # The store waits for a slow share, as a collective would not.
-            together = failing_together(lambda has_failed: any(run_on_each(lambda: has_failed)))
-            with together, eval_mode(self), self.run_link.autocast():
+            with failing_together(), eval_mode(self), self.run_link.autocast():
                 reseed(seed, self.device)
                 return _checked_results(function(share), len(share))
 

@@ -11,6 +11,8 @@ BENCHMARKS = {
     "loop": ("loop_cost", "run", True),
     "growth": ("growth", "run", False),
     "clipping": ("clipping", "run", False),
+    "loading": ("loading", "run", True),
+    "readers": ("many_readers", "run", False),
     "sac": ("sac", "run", True),
     "data": ("data_shapes", "run", False),
     "million": ("growth", "million_steps", False),

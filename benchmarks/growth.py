@@ -1,7 +1,6 @@
 """Costs that must not grow with the history, the step, the model or the data."""
 
 import functools
-import json
 import subprocess
 import sys
 import tempfile
@@ -19,8 +18,8 @@ from template.utils import AutoGradClipper
 
 from .measuring import QUIET, ROOT, print_table, python
 from accelerate_template import load_config
+from accelerate_template.data.loader import Start
 from accelerate_template.log.logger import parse_row
-from accelerate_template.readers.stream import Stream
 from accelerate_template.step.splits import training_loader
 from accelerate_template.store.checkpointer import Checkpointer
 from accelerate_template.task import build_task
@@ -64,7 +63,7 @@ def late_batch() -> list[list[Any]]:
 
     def cost(step: int) -> float:
         fresh = [training_loader(task, dataset, config.train, config.data, config.seed, cpu)[0] for _ in range(20)]
-        loaders = [loader.load(cpu, step * 64) for loader in fresh]
+        loaders = [loader.load(cpu, Start(step, step * 64)) for loader in fresh]
         return min(timeit.timeit(functools.partial(next, loader), number=1) for loader in loaders) * 1e6
 
     return [compare("first batch at step 1,000,000 against step 100, µs", cost(1_000_000), cost(100))]
@@ -134,20 +133,6 @@ def watched(run: Path, *settings: str) -> list[tuple[float, float]]:
     return samples
 
 
-def stream_rate() -> list[list[Any]]:
-    """Each process reads all of a stream, so this is the most that a whole job can take from one."""
-    rows = []
-    for characters in (200, 5000):
-        with tempfile.TemporaryDirectory() as folder:
-            line = json.dumps({"text": "x" * characters}) + "\n"
-            for shard in range(4):
-                Path(folder, f"{shard}.jsonl").write_text(line * 15_000)
-            draws = Stream(load_config(overrides=[f"data.path={folder}", "data.streaming=true"])).draws(1000, None)
-            rate = 50_000 / timeit.timeit(functools.partial(next, draws), number=50)
-        rows.append([characters, rate, rate * characters / 1e6])
-    return rows
-
-
 def million_steps() -> None:
     with tempfile.TemporaryDirectory() as folder:
         memory = watched(Path(folder), "train.steps=1000000", "model.width=8", "model.depth=1", "log.every=1000")
@@ -165,4 +150,3 @@ def million_steps() -> None:
 
 def run() -> None:
     print_table(HEADER, [*autoclip(), *late_batch(), *checkpoint_stall(), *replay_buffer_stall(), *start_up()])
-    print_table(["characters in a row of a stream", "rows a second", "MB a second"], stream_rate())

@@ -13,7 +13,7 @@ from tests.support import key_reference
 from tests.support.projects import generate
 
 PAGES = ["your-task", "recipes", "the-step", "evaluation", "data", "cluster", "exactness", "debugging", "experiments"]
-PAGES += ["large-models", "keys"]
+PAGES += ["large-models", "keys", "streaming"]
 KINDS = [("README.md", "none"), ("README.md", "blank")]
 KINDS += [(f"docs/{page}.md", "none" if page == "data" else "blank") for page in PAGES]
 
@@ -61,6 +61,10 @@ def test_the_commands_of_a_page_work(page, examples, shared_repository, tmp_path
         assert len(plain) == 60 and curve(project / "runs" / "ported") == pytest.approx(plain, rel=1e-5)
         assert curve(project / "runs" / "two") == pytest.approx(plain, rel=1e-4)
         command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", "deep_sea/tasks/ported.py", cwd=project).ok()
+    if "streaming" in page:
+        last = {run.name: summary(run)["metrics"] for run in (project / "runs").iterdir()}
+        assert last["packed"]["val/loss"] < 2 and last["tars"]["val/loss"] < 1.5
+        assert last["cooled"]["data/best/examples"] == 64 * (8 + 10)
     if "recipes" in page:
         check_recipes(project / "runs")
 

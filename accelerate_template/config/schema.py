@@ -12,6 +12,7 @@ BUDGETS = ("steps", "epochs", "time", "rollouts")
 FREE_KEYS = (
     *("run.", "log.", "eval.", "checkpoint.", "wandb.", "distributed."),
     *("data.workers", "data.worker_start", "data.test_path", "train.micro_batch_size", "train.compile"),
+    *("data.max_bad_examples", "train.micro_batch_tokens"),
 )
 
 
@@ -64,7 +65,11 @@ class Data(Section):
     workers: int = Field(0, ge=0, description="Loader processes for each rank.")
     worker_start: Literal["auto", "fork", "spawn"] = Field("auto", description="auto forks on Linux, else it spawns.")
     streaming: bool = Field(False, description="Read the training data as it is needed, without preparing it.")
-    shuffle_buffer: int = Field(10_000, ge=2, description="Rows of a stream that are shuffled together.")
+    shuffle_buffer: int = Field(10_000, ge=2, description="Examples of a stream that are shuffled at a time, in all.")
+    lanes: int | None = Field(
+        None, ge=1, description="The most readers of Shards that read nothing twice. Unset: as fits."
+    )
+    max_bad_examples: int = Field(0, ge=0, description="Leave out so many training examples that raise.")
 
 
 class Train(Section):
@@ -76,6 +81,9 @@ class Train(Section):
     rollouts: int | None = Field(None, ge=1, le=10**12, description="Rollouts, if the training data is `Rollouts`.")
     batch_size: int = Field(64, ge=1, le=10**7, description="Examples in one update, over all processes.")
     micro_batch_size: int | None = Field(None, ge=1, description="The most examples in one forward pass.")
+    micro_batch_tokens: int | None = Field(
+        None, ge=1, description="The most in one pass, as examples times the longest."
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field("auto", description="auto is the device's best.")
     compile: bool = Field(False, description="Use torch.compile.")
     deterministic: bool = Field(False, description="Repeatable GPU kernels, for an exact resume on a GPU.")

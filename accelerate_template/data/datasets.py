@@ -7,7 +7,7 @@ import math
 import sys
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -95,7 +95,7 @@ class Feed(Endless):
 
     def draws(self, size: int, position: int | None) -> Iterator[Draw]:
         items, used = self._items(), position or 0
-        read = used if self.is_restored else 0
+        read = first_read = used if self.is_restored else 0
         if read < used and has_state(self.iterable):
             note(f"the stream's state lacks its shuffle buffer, so its first {used:,} examples are read again")
         elif read < used:
@@ -109,6 +109,8 @@ class Feed(Endless):
             batch = first if isinstance(first, Batched) else [first, *itertools.islice(items, size - 1)]
             if len(batch) > size or not len(batch):
                 raise UserError(f"the training data gave a batch of {len(batch)}, but train.batch_size is {size}")
+            if read == first_read and is_distributed() and not isinstance(first, Batched):
+                note("every process reads all of this iterable. If it comes from files, Shards would share that work")
             read += len(batch)
             if read > used:
                 yield Draw(batch, np.arange(len(batch)), read, shared_checksum(batch))
@@ -258,10 +260,6 @@ def _has_shuffle_buffer(iterable: object) -> bool:
 def is_indexed(dataset: object) -> bool:
     has_index = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     return has_index and not isinstance(dataset, torch.utils.data.IterableDataset)
-
-
-def is_iterable_only(dataset: object) -> bool:
-    return isinstance(dataset, Iterable) and not is_indexed(dataset)
 
 
 def shared_checksum(examples: Batched | list[Any]) -> int:

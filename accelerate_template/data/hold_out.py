@@ -14,7 +14,7 @@ import torch
 from ..config.schema import Config, HoldOut
 from ..errors import UserError
 from .parts import own_source
-from .seeds import Seed, derive_seed
+from .seeds import Seed, derive_seed, mix
 
 FEWEST_INPUTS = 100  # with fewer different ones, a split by inputs would leave whole cases out of training
 
@@ -41,7 +41,7 @@ def held_out(hold_out: HoldOut, rows: Any, path: str, follows_rows: bool = True)
     if hold_out.is_legacy:
         order = np.random.RandomState(derive_seed(hold_out.seed, Seed.HOLD_OUT)).permutation(len(rows))
         return np.argsort(order) < wanted
-    keys = _mix(_mix(digests_of(rows)) + np.uint64(derive_seed(hold_out.seed, Seed.HOLD_OUT)))
+    keys = mix(mix(digests_of(rows)) + np.uint64(derive_seed(hold_out.seed, Seed.HOLD_OUT)))
     if hold_out.by not in ("inputs", "row"):
         hold_out.by = "inputs" if len(np.unique(keys)) >= FEWEST_INPUTS else "row"
     if hold_out.by == "row":
@@ -100,11 +100,4 @@ def _told_apart(keys: np.ndarray) -> np.ndarray:
     order = np.argsort(keys, kind="stable")
     repeats = np.empty(len(keys), np.uint64)
     repeats[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return np.where(repeats > 0, _mix(keys + repeats), keys)
-
-
-def _mix(numbers: np.ndarray) -> np.ndarray:
-    """Is the hash that ends SplitMix64. Unlike numpy's generators, it is the same in every version."""
-    numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> np.uint64(31))
+    return np.where(repeats > 0, mix(keys + repeats), keys)

@@ -3,85 +3,27 @@
 An example's *place* counts all the examples that the loader has given before it, over all epochs and ranks.
 """
 
-import copy
-import dataclasses
 import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from ..errors import UserError
 from ..ranks import get_rank, get_world_size
-from .datasets import Arrays, Batched, Draw, Endless
-from .seeds import derive_seed, reseed
+from .batch import Batch, MicroBatch, group_by_length, micro_batch_rows
+from .datasets import Draw, Endless, Feed, RolloutFeed
+from .fetching import Bad, Fetch
+from .lockstep import Lockstep
+from .orders import EpochOrders, Order
+from .seeds import Seed, derive_seed, reseed
 from .workers import Workers
 
 Collate = Callable[[list[Any]], Any]
-
-
-class MicroBatch(NamedTuple):
-    data: Any
-    is_padding: bool  # it counts for nothing, and keeps a rank without examples in step with the others
-    places: Sequence[int]
-    offset: int = 0  # of its first example in the global batch
-
-
-@dataclasses.dataclass
-class Batch:
-    """This rank's share of a global batch."""
-
-    parts: list[MicroBatch]
-    size: int  # over all ranks
-    position: Any = None  # of data without an end: where the next batch starts
-    checksum: int = 0
-    draw: Draw | None = None  # for a replay
-
-    def pin_memory(self) -> "Batch":
-        """The DataLoader's pinning thread calls this."""
-        return self._map(_pinned)
-
-    def to(self, device: torch.device) -> "Batch":
-        def move(value: Any) -> Any:
-            is_async = device.type == "cuda" and isinstance(value, torch.Tensor)
-            return _pinned(value).to(device, non_blocking=True) if is_async else value.to(device)
-
-        return self._map(move)
-
-    def _map(self, function: Callable[[Any], Any]) -> "Batch":
-        parts = [part._replace(data=map_batch(function, part.data)) for part in self.parts]
-        return dataclasses.replace(self, parts=parts)
-
-
-def _pinned(value: Any) -> Any:
-    """torch pins only dense tensors on the host, and none whose elements share memory, as after `expand`."""
-    if not (isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided):
-        return value
-    return (value.contiguous() if 0 in value.stride() else value).pin_memory()
-
-
-def map_batch(function: Callable[[Any], Any], value: Any) -> Any:
-    """Applies the function to all in a batch that has a method `to`, and keeps the containers' types."""
-    if hasattr(value, "to"):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(map_batch(function, item) for item in value)
-    if isinstance(value, Mapping):
-        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            mapped[key] = map_batch(function, item)
-        return mapped
-    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
-        value = copy.copy(value)
-        for name in list(getattr(value, "__dict__", None) or value.__slots__):
-            object.__setattr__(value, name, map_batch(function, getattr(value, name)))  # it may be frozen
-    return value
 
 
 class LoaderSettings(NamedTuple):
@@ -94,23 +36,18 @@ class LoaderSettings(NamedTuple):
     has_own_order: bool = False  # which may depend on how far training has come
     spawns: bool = False  # its workers, instead of forking them
     keeps_draws: bool = False
+    micro_batch_tokens: int | None = None
+    length_of: Callable[[Any], int] = len
+    max_bad_examples: int = 0
+    fails_together: bool = False  # a fault in reading is one of all ranks
 
 
-@functools.cache
-def micro_batch_rows(size: int, full_size: int, micro_batch_size: int | None, world_size: int) -> list[list[range]]:
-    """Returns each rank's micro-batches within a global batch. All ranks have equally many, of nearly one size.
+class Start(NamedTuple):
+    """How far the run has come."""
 
-    Where their size divides the shares of a full batch, a short one too is cut alike on any number of ranks.
-    """
-    if micro_batch_size and full_size % (micro_batch_size * world_size) == 0:
-        pieces = math.ceil(size / micro_batch_size)
-    else:
-        most = math.ceil(size / world_size)
-        pieces = world_size * math.ceil(most / (micro_batch_size or most))
-    count = math.ceil(pieces / world_size)
-    edges = [min(size, math.ceil(size * index / pieces)) for index in range(world_size * count + 1)]
-    rows = [range(start, end) for start, end in itertools.pairwise(edges)]
-    return [rows[rank * count : (rank + 1) * count] for rank in range(world_size)]
+    step: int = 0
+    examples: int = 0
+    position: Any = None  # in a stream of draws
 
 
 class Fetcher:
@@ -119,12 +56,19 @@ class Fetcher:
     def __init__(self, dataset: Any, settings: LoaderSettings, collate: Collate | None) -> None:
         self.dataset, self.settings, self.collate = dataset, settings, collate
         self.rank, self.world_size = get_rank(), get_world_size()
+        self._fetch = Fetch(settings.split, self.seed_for, settings.max_bad_examples > 0)
 
     def shares(self, size: int) -> list[range]:
         return self.all_shares(size)[self.rank]
 
     def all_shares(self, size: int) -> list[list[range]]:
         return micro_batch_rows(size, self.settings.batch_size, self.settings.micro_batch_size, self.world_size)
+
+    def own_rows(self, size: int) -> range:
+        return range(self.shares(size)[0].start, self.shares(size)[-1].stop)
+
+    def seed_for(self, place: int) -> None:
+        reseed(derive_seed(self.settings.seed, self.settings.split, place))
 
     def fetch(self, request: tuple[int, np.ndarray]) -> Batch:
         """Takes the batch's first place, and its indices in the dataset."""
@@ -140,104 +84,117 @@ class Fetcher:
             first += len(draw.indices)
 
     def _batch(self, draw: Draw, first: int) -> Batch:
-        parts = []
-        for share in self.shares(len(draw.indices)):
-            rows = share or self.all_shares(len(draw.indices))[0][0][:2]  # BatchNorm needs two
-            places = range(first + rows.start, first + rows.stop)
-            data = self.collated(draw.dataset, draw.indices[rows.start : rows.stop], places)
-            parts.append(MicroBatch(data, not share, places, rows.start))
-        return Batch(
-            parts, len(draw.indices), draw.position, draw.checksum, draw if self.settings.keeps_draws else None
+        size = len(draw.indices)
+        batch = Batch([], size, draw.position, draw.checksum, draw if self.settings.keeps_draws else None)
+        if self.settings.micro_batch_tokens:
+            if rows := self.own_rows(size):
+                places = range(first + rows.start, first + rows.stop)
+                examples = self._fetch.examples(draw.dataset, draw.indices[rows.start : rows.stop], places)
+                self.add_parts(batch, dict(zip(rows, examples, strict=True)), first, ())
+            return batch
+        for share in self.shares(size):
+            rows = share or self.all_shares(size)[0][0][:2]  # BatchNorm needs two
+            part = self.micro_batch(draw, rows, first, batch.bad if share else [])
+            batch.parts += [part._replace(is_padding=not share)] if part else []
+        return batch
+
+    def micro_batch(self, draw: Draw, rows: range, first: int, bad: list[Bad]) -> MicroBatch | None:
+        """Adds the examples that raise to `bad`. Returns None if all do."""
+        indices, places = draw.indices[rows.start : rows.stop], range(first + rows.start, first + rows.stop)
+        if not self.collate and (data := self._fetch.stacked(draw.dataset, indices, places[-1])) is not None:
+            return MicroBatch(data, False, places, rows.start)
+        examples = _without_bad(
+            dict(zip(places, self._fetch.examples(draw.dataset, indices, places), strict=True)), bad
         )
+        if not examples:
+            return None
+        return MicroBatch((self.collate or default_collate)([*examples.values()]), False, [*examples], rows.start)
 
-    def collated(self, dataset: Any, indices: np.ndarray, places: range) -> Any:
-        """Fetches each example under the seed of its place, so that augmentation is the same on any processes."""
-        if isinstance(dataset, Batched) and self.collate is None:
-            if type(dataset) is not Arrays:  # which draws nothing
-                self._seed(places[-1])
-            return dataset[indices]
-        if type(dataset) is list:  # nothing draws but `collate`, so one seed is enough
-            self._seed(places[-1])
-            examples = [dataset[index] for index in indices.tolist()]
+    def add_parts(self, batch: Batch, examples: dict[int, Any], first: int, shares: Sequence[Sequence[int]]) -> None:
+        """Collates examples that are given by their row in the batch, in these groups or else by their length."""
+        settings, examples = self.settings, _without_bad(examples, batch.bad)
+        if settings.micro_batch_tokens:
+            lengths = {row: int(settings.length_of(examples[row])) for row in sorted(examples)}
+            groups = group_by_length(lengths, settings.micro_batch_tokens, settings.micro_batch_size)
         else:
-            examples = []
-            for index, place in zip(indices.tolist(), places, strict=True):
-                self._seed(place)
-                try:
-                    examples.append(dataset[index])
-                except Exception as error:
-                    error.add_note(f"It came from the example at index {index} of the {self.settings.split} data.")
-                    raise
-        return (self.collate or default_collate)(examples)
-
-    def _seed(self, place: int) -> None:
-        reseed(derive_seed(self.settings.seed, self.settings.split, place))
+            groups = [[row for row in share if row in examples] for share in shares]
+        for rows in filter(None, groups):
+            if self.collate:
+                reseed(derive_seed(settings.seed, Seed.COLLATE, settings.split, first + rows[0]))
+            data = (self.collate or default_collate)([examples[row] for row in rows])
+            batch.parts.append(MicroBatch(data, False, [first + row for row in rows], rows[0]))
 
 
-class EpochOrders:
-    """Each epoch's indices, drawn when its first batch is, and kept for as long as it lasts."""
-
-    def __init__(self, draw: Callable[[int], np.ndarray]) -> None:
-        self.draw = draw
-        self.drawn: dict[int, np.ndarray] = {}
-
-    @functools.cached_property
-    def length(self) -> int:
-        self.drawn[0] = self.draw(0)
-        return len(self.drawn[0])
-
-    def between(self, first: int, end: int) -> np.ndarray:
-        """Returns the indices at these places. They may reach into the next epoch."""
-        epoch, start = divmod(first, self.length)
-        if start + end - first <= self.length and self.drawn.keys() == {epoch}:
-            return self.drawn[epoch][start : start + end - first]
-        epochs = range(first // self.length, (end - 1) // self.length + 1)
-        if self.drawn.keys() != set(epochs):
-            self.drawn = {epoch: self.drawn[epoch] if epoch in self.drawn else self._draw(epoch) for epoch in epochs}
-        pieces = []
-        for epoch, order in self.drawn.items():
-            start = epoch * self.length
-            pieces.append(order[max(0, first - start) : end - start])
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    def _draw(self, epoch: int) -> np.ndarray:
-        if len(order := self.draw(epoch)) != self.length:
-            raise UserError(f"epoch_order gave {len(order)} indices for epoch {epoch}, but {self.length} for epoch 0")
-        return order
-
-    def state_dict(self) -> dict[int, np.ndarray]:
-        return self.drawn
-
-    def load_state_dict(self, state: dict[int, np.ndarray]) -> None:
-        self.drawn = {epoch: order for epoch, order in state.items() if len(order) == self.length}
+def _without_bad(examples: dict[int, Any], bad: list[Bad]) -> dict[int, Any]:
+    bad += [example for example in examples.values() if isinstance(example, Bad)]
+    return {key: example for key, example in examples.items() if not isinstance(example, Bad)}
 
 
 class Loader(Fetcher):
-    """`order` gives the indices of an epoch. Without `collate`, examples are stacked as torch does it."""
+    """Loads a dataset with an index, whose epochs `order` gives, or a stream of draws. Subclasses load other kinds.
+
+    Without `collate`, examples are stacked as torch does it.
+    """
 
     def __init__(
-        self, dataset: Any, settings: LoaderSettings, collate: Collate | None, order: Callable[[int], np.ndarray]
+        self, dataset: Any, settings: LoaderSettings, collate: Collate | None, order: Callable[[int], Order] = range
     ) -> None:
         super().__init__(dataset, settings, collate)
         self.order = EpochOrders(order)
         self.workers = Workers(settings.workers, settings.spawns)
+        self.lockstep = Lockstep(settings.max_bad_examples)
         self.waited = 0.0  # seconds
 
-    def load(self, device: torch.device, examples: int = 0, position: Any = None) -> Generator[Batch, None, None]:
-        """Gives the batches that follow the first `examples`, or for data without an end its `position`."""
-        start = time.perf_counter()
-        for batch in self._batches(examples, position, pin=device.type == "cuda"):
+    @property
+    def calls_task(self) -> bool:
+        """Whether the data may use the task as it is by then, change it, and make collectives."""
+        return isinstance(self.dataset, Feed | RolloutFeed)
+
+    @property
+    def may_be_uneven(self) -> bool:
+        """Whether a rank may come to fewer micro-batches than another."""
+        return bool(self.settings.micro_batch_tokens or self.settings.max_bad_examples)
+
+    def load(self, device: torch.device, start: Start = Start()) -> Generator[Batch, None, None]:  # noqa: B008
+        """Gives the batches that follow. Collective."""
+        started = time.perf_counter()
+        batches = self._batches(start, pin=device.type == "cuda")
+        fails_together = self.settings.fails_together and not self.calls_task
+        if self.may_be_uneven or fails_together:
+            batches = self.lockstep.keep(batches, self.may_be_uneven, fails_together)
+        for batch in batches:
             if device.type != "cpu":
                 batch = batch.to(device)
-            self.waited += time.perf_counter() - start
+            self.waited += time.perf_counter() - started
             yield batch
-            start = time.perf_counter()
+            started = time.perf_counter()
 
-    def _batches(self, first: int, position: Any, pin: bool) -> Iterator[Batch]:
-        settings = self.settings
+    def advance(self, batch: Batch) -> None:
+        """Takes note that the batch has been trained on."""
+
+    def share_positions(self) -> None:
+        """Tells all ranks where each one's reading stands, so that a resume need not read up to there. Collective."""
+
+    def describe(self) -> dict[str, str]:
+        """For the header."""
+        size, tokens = self.settings.batch_size, self.settings.micro_batch_tokens
+        return {"batch": f"{size}, in micro-batches of at most {tokens:,} tokens"} if tokens else {}
+
+    def totals(self) -> dict[str, int]:
+        """For the log."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"bad": sorted(self.lockstep.bad)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.lockstep.bad = set(state["bad"])
+
+    def _batches(self, start: Start, pin: bool) -> Iterator[Batch]:
+        settings, first = self.settings, start.examples
         fetcher = Fetcher(self.dataset, settings, self.collate)
         if isinstance(self.dataset, Endless):
-            yield from self.workers.interleave(functools.partial(fetcher.fetch_endless, first, position), pin)
+            yield from self.workers.interleave(functools.partial(fetcher.fetch_endless, first, start.position), pin)
         elif settings.workers and settings.has_own_order:
             # Workers fetch ahead, but an epoch's order must be drawn from the task as it is by then.
             while first < self._total:

@@ -30,6 +30,9 @@ class Seed(StrEnum):
     FEED = "feed"  # a task's own iterable, by the examples read
     STREAM_SHARDS = "shards"  # the order of a stream's files, by epoch
     STREAM_BLOCK = "block"  # the shuffle of a stream's block, by its start
+    LANES = "lanes"  # how a pass deals out the shards, by source and pass
+    READ = "read"  # the `read` of Shards and the shuffle after it, by source, pass, shard and block
+    COLLATE = "collate"  # of examples that are grouped after they are fetched, by split and place
     ROLLOUT = "rollout"  # the `collect` of Rollouts, by its number
     ROLLOUT_ORDER = "rollout-order"  # the shuffle of a rollout, by its number and epoch
     SHARE = "share"  # the function of map_shares, by the caller's seed, the call's number and the rank
@@ -107,8 +110,14 @@ def fork_rng(device: torch.device | None = None) -> Iterator[None]:
         _latest.seed, _latest.spawned = before
 
 
-def has_drawn_since(seed: int) -> bool:
-    """Tells whether anything has used the host's generators since `reseed(seed)`."""
-    now = random.random(), np.random.rand(), torch.rand(()).item()
-    reseed(seed)
-    return now != (random.random(), np.random.rand(), torch.rand(()).item())
+def generator_states() -> object:
+    """Returns something that differs once anything has used the host's generators."""
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), key[0], rest, torch.get_rng_state().numpy().tobytes(), _latest.spawned
+
+
+def mix(numbers: np.ndarray) -> np.ndarray:
+    """Is the hash that ends SplitMix64. Unlike numpy's generators, it is the same in every version."""
+    numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> np.uint64(31))

@@ -8,6 +8,7 @@ import pickle
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -53,16 +54,44 @@ class Workers:
         return DataLoader(dataset, batch_size=None, collate_fn=_unchanged, pin_memory=pin, **options)
 
     def _start(self, loader: DataLoader) -> Iterator[Any]:
-        # Launchers signal the workers too, and a dead worker would crash us before we save. They inherit this mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
+        with shielding_workers():
             batches = iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for batch in batches:
             if isinstance(batch, UserError):
                 raise batch
             yield batch
+
+
+@contextmanager
+def shielding_workers() -> Iterator[None]:
+    """Launchers signal the workers too, and a dead worker would crash us before we save. They inherit this mask."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def packed(value: object) -> Any:
+    """Makes one message of many examples. torch would give each of their tensors a piece of shared memory."""
+    _TensorsInPlace(pickled := io.BytesIO(), protocol=4).dump(value)
+    is_small = pickled.tell() < 1 << 16
+    return pickled.getvalue() if is_small else torch.frombuffer(pickled.getbuffer(), dtype=torch.uint8)
+
+
+def unpacked(message: Any) -> Any:
+    """Undoes `packed`, for a message from our own worker. Anything else stays as it is."""
+    if isinstance(message, torch.Tensor):
+        return pickle.loads(message.numpy().data)
+    return pickle.loads(message) if isinstance(message, bytes) else message
+
+
+class _TensorsInPlace(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            with suppress(TypeError, RuntimeError):  # numpy has no such array
+                return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
 
 
 class _Work:

@@ -1,6 +1,6 @@
 """Calls that all ranks must make alike, and faults that they must meet together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..errors import RunError, UserError
@@ -32,12 +32,15 @@ def require_on_all(call: str, *details: int) -> None:
 
 
 @contextmanager
-def failing_together(has_any_failed: Callable[[bool], object]) -> Iterator[None]:
-    """Makes a fault in a block without collectives one of all ranks. Under FSDP it takes them all to save."""
+def failing_together() -> Iterator[None]:
+    """Makes a fault in a block without collectives one of all ranks. Under FSDP it takes them all to save.
+
+    It waits for a slow rank, as a collective would not.
+    """
     try:
         yield
     except Exception:
-        has_any_failed(True)
+        run_on_each(lambda: True)
         raise
-    if has_any_failed(False):
+    if any(run_on_each(lambda: False)):
         raise OtherRankFailed("another process failed")

@@ -1,6 +1,7 @@
 """What a run prints: its header, its progress, and its summary."""
 
 import math
+import re
 import sys
 import time
 from collections.abc import Mapping, Sized
@@ -17,14 +18,14 @@ from ..model.metrics import NO_MEAN
 
 SECONDS_BETWEEN_LINES = 5
 TRAINING_KEYS = {
-    *("train", "speed", "memory", "layers", "step", "train_seconds", "lr"),
+    *("train", "speed", "memory", "layers", "step", "train_seconds", "lr", "examples", "items"),
     *("grad_norm", "grad_norm_max", "grad_norm_max_step", "clip_threshold", "clip_share"),
 }
 
 
 def is_score(key: str) -> bool:
     """Tells whether a key of the log comes from evaluation."""
-    return key.partition("/")[0] not in TRAINING_KEYS
+    return key.partition("/")[0] not in TRAINING_KEYS and not re.fullmatch("data/.*/examples", key)
 
 
 def is_of_ema(key: str) -> bool:
@@ -110,7 +111,8 @@ def say_header(
             "device": f"{device}, {layout['precision']}",
             "processes": f"{layout['world_size']} {layout['parallelism'] or ''}".strip(),
             "gradients": layout.get("gradient_sum", ""),
-            "batch": f"{batch_size} in {arithmetic} (processes x micro-batches x most examples)",
+            "batch": layout.get("batch") or f"{batch_size} in {arithmetic} (processes x micro-batches x most examples)",
+            "lanes": layout.get("lanes", ""),
             "parameters": f"{params:,}" + (f", beside {frozen:,} frozen pretrained ones" if frozen else ""),
             "run folder": f"{run}" + (f", continuing from step {layout['step']}" if layout["step"] else ""),
         }

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ..console import say
-from ..data.loader import Batch
+from ..data.batch import Batch
 from ..ranks import is_main_process
 
 UNPROFILED_STEPS = 5  # the first ones compile and fill caches

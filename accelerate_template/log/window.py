@@ -36,6 +36,8 @@ class MetricWindow:
         self.means: dict[str, dict[str, AverageMeter]] = defaultdict(lambda: defaultdict(AverageMeter))
         self.norms: dict[str, dict[str, float]] = {}  # their `max`, its `step`, their `sum`, and what clipping `cut`
         self.updates: Row = {}  # numbers that are logged as the latest step had them
+        self.earlier_items: float | None = 0.0  # of earlier launches; those up to format 3 did not count them
+        self.left_out = 0  # bad examples
         self._items = 0.0
         self._totals = (0.0, 0.0, 0.0, 0.0)  # at the last line: seconds, examples, items, and the wait for data
 
@@ -99,6 +101,13 @@ class MetricWindow:
         self.norms, self.updates = {}, {}
         return row
 
+    @property
+    def items(self) -> float | None:
+        return None if self.earlier_items is None else self.earlier_items + self._items
+
+    def totals(self, examples: int) -> Row:
+        return {"examples": examples - self.left_out} | ({} if self.items is None else {"items": round(self.items)})
+
     def remember(self, row: Row) -> None:
         numbers = {key: value for key, value in row.items() if not isinstance(value, str | bytes)}
         if any(map(is_score, numbers)):  # no score of an earlier evaluation stays beside the new ones
@@ -111,13 +120,17 @@ class MetricWindow:
 
     def state_dict(self) -> dict[str, Any]:
         phases = {phase: {name: own[name].state_dict() for name in own} for phase, own in self.means.items()}
-        kept = ("updates", "latest", "wall_seconds", "has_had_items", "norms", "skipped_steps")
+        kept = ("updates", "latest", "wall_seconds", "has_had_items", "norms", "skipped_steps", "items", "left_out")
         return {"phases": phases} | {name: getattr(self, name) for name in kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.latest, self.updates, self.norms = state["latest"], state["updates"], state["norms"]
         self.has_had_items, self.earlier_wall_seconds = state["has_had_items"], state["wall_seconds"]
-        self.skipped_steps = state["skipped_steps"]
+        self.skipped_steps, self.earlier_items, self.left_out = (
+            state["skipped_steps"],
+            state["items"],
+            state["left_out"],
+        )
         for phase, meters in state["phases"].items():
             for name, meter in meters.items():
                 self.means[phase][name].load_state_dict(meter)

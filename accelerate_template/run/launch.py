@@ -83,7 +83,7 @@ class Launch:
             self.folder.saved,
             [split for split in ("train", "val") if split in self.folder.saved["examples"]],
         )
-        if self.folder.data["data.path"] or not splits:
+        if record["data"]["data.path"] or not splits:
             return ""
         with suppress(Exception), without_weights(), redirect_stdout(io.StringIO()):  # the data may be gone
             task = build_task(self.config, record["assets"])

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..data.loader import Batch
+from ..data.batch import Batch
+from ..data.loader import Start
 from ..data.seeds import Seed, derive_seed, reseed
 from ..distributed.accelerator import compile_if_asked
 from ..distributed.agreement import begin_stage, require_on_all
@@ -197,6 +198,8 @@ class Loop(ABC):
             if result.sums:
                 self.window.add_rates(optimizer)
         self.window.skipped_steps += any(result.sums and not result.usable for result in self.results.values())
+        self.window.left_out += self.batch.left_out
+        self.setup.loader.advance(self.batch)
         self.progress.advance(self.batch, self.flags.seconds)
         self.batch, self.progress.is_pending = None, True
         self.setup.tell_task()
@@ -275,7 +278,8 @@ class Loop(ABC):
     # The six hooks.
 
     def load(self) -> Iterator[Batch]:
-        return self.setup.loader.load(self.gradients.device, self.progress.examples, self.progress.position)
+        start = Start(self.progress.step, self.progress.examples, self.progress.position)
+        return self.setup.loader.load(self.gradients.device, start)
 
     def before_pass(self, batch: Batch, optimizer: PhaseOptimizer) -> None:  # noqa: B027
         """Runs before a phase's first pass over the batch."""

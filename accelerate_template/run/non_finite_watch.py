@@ -5,7 +5,7 @@ import itertools
 
 from torch import nn
 
-from ..data.loader import Batch
+from ..data.batch import Batch
 from ..distributed.group import all_gather_object
 from ..model.modules import tensors_in
 

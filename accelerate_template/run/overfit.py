@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ..config.schema import Config, Schedule
 from ..console import say
-from ..data.loader import Batch
+from ..data.batch import Batch
 from ..distributed.fsdp import local_part
 from ..distributed.group import all_gather_object
 from ..errors import RunError

@@ -15,8 +15,8 @@ import torch
 
 from ..config.schema import Config
 from ..console import say, say_table
-from ..data.datasets import Endless
-from ..data.loader import Batch, MicroBatch
+from ..data.batch import Batch, MicroBatch
+from ..data.datasets import is_indexed
 from ..errors import RunError, UserError
 from ..files import strict_json
 from ..log.code import name_files
@@ -118,7 +118,7 @@ class Replay(Loop):
             raise UserError(f"run.replay is {self.target}, but the run ends at step {self.config.train.steps}")
         start, steps = self.setup.folder.start or "the start", self.target - progress.step
         rows = {"replay": f"step {self.target} of {self.setup.folder.path}, from {start}, which takes {steps:,} steps"}
-        if not (isinstance(loader.dataset, Endless) or loader.settings.has_own_order):
+        if is_indexed(loader.dataset) and not loader.settings.has_own_order:
             first = progress.examples + (steps - 1) * loader.settings.batch_size
             end = int(min(first + loader.settings.batch_size, loader.settings.total or math.inf))
             rows["examples"] = ", ".join(map(str, loader.order.between(first, end))) if first < end else ""
@@ -127,14 +127,14 @@ class Replay(Loop):
     def _score_examples(self, batch: Batch) -> None:
         """Every rank scores each example alone, in eval mode."""
         loader, device, draw = self.setup.loader, self.setup.accelerator.device, batch.draw
-        assert draw
         with eval_mode(self.task), self.setup.accelerator.autocast():
-            for position, index in enumerate(draw.indices.tolist()):
-                places = range(self.progress.examples + position, self.progress.examples + position + 1)
-                data = loader.collated(draw.dataset, draw.indices[position : position + 1], places)
-                self.glimpses[position] = _glimpse(data, getattr(self.task, "tokenizer", None))
-                loss = self._loss_alone(Batch([MicroBatch(data, False, places)], 1).to(device).parts[0])
-                index = None if isinstance(loader.dataset, Endless) else index
+            for position, index in enumerate(draw.indices.tolist()) if draw else ():
+                assert draw
+                if not (part := loader.micro_batch(draw, range(position, position + 1), self.progress.examples, [])):
+                    continue
+                self.glimpses[position] = _glimpse(part.data, getattr(self.task, "tokenizer", None))
+                loss = self._loss_alone(Batch([part], 1).to(device).parts[0])
+                index = index if is_indexed(loader.dataset) else None
                 self.report["examples"].append({"index": index, "position": position, "loss": loss})
         self.report["examples"].sort(key=_worst_first)
 

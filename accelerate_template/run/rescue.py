@@ -2,17 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..data.datasets import Endless, Feed
-from ..data.loader import Batch
-from ..distributed.agreement import begin_stage, failing_together
+from ..data.batch import Batch
+from ..data.datasets import Feed
 from ..distributed.fsdp import local_part, reshard
-from ..distributed.group import all_reduce_numbers
 from ..distributed.rendezvous import FAREWELL, Job, poll
 from ..model.modules import edit_count, list_tensors, modules_with_extra_state, sum_of_bits
 from ..model.serialize import pack
@@ -44,15 +41,13 @@ class Rescue:
     def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Passes the batches on, and notes the state as each step finds it."""
         setup = self.loop.setup
-        is_indexed = not isinstance(setup.loader.dataset, Endless)
         while True:
             self._checksum, self.is_loading = None, True
             if setup.rollouts and not len(setup.rollouts.examples):
                 self._note_all()
-            elif not is_indexed:
+            elif setup.loader.calls_task:
                 self._note_weights()
-            with failing_together(_has_any_failed) if self.gradients.sharded and is_indexed else nullcontext():
-                batch = next(batches, None)
+            batch = next(batches, None)
             self._checksum, self.is_loading = None, False
             if batch is None:
                 return
@@ -78,7 +73,7 @@ class Rescue:
 
     def _is_as_it_was(self) -> bool:
         loop, data = self.loop, self.loop.setup.loader.dataset
-        if self.is_loading and not isinstance(data, Endless):
+        if self.is_loading and not loop.setup.loader.calls_task:
             return True
         if self._checksum and (self.is_loading or loop.scoring.is_under_way):
             self.task.run_link.load_state_dict(self._link)
@@ -158,8 +153,3 @@ class Glance:
 
 def _addresses_of(weights: list[Tensor]) -> list[int]:
     return [weight.data_ptr() or id(weight) for weight in weights]  # a sharded one has no address
-
-
-def _has_any_failed(has_failed: bool) -> float:
-    begin_stage()
-    return all_reduce_numbers([has_failed])[0]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import trust
-from ..data.loader import Batch
+from ..data.batch import Batch
 from ..distributed.agreement import OtherRankFailed
 from ..distributed.devices import warn_of_idle_gpus
 from ..distributed.rendezvous import FAREWELL, Job, barrier, poll, run_on_main
@@ -66,6 +66,8 @@ class Run(Loop):
             self._save_reference()
         keep, keep_every = config.checkpoint.keep, config.checkpoint.keep_every
         self.checkpointer = Checkpointer(folder.path, self.state.state_dict, keep, keep_every, folder.check)
+        if setup.loader.settings.has_own_order:
+            self.checkpointer.get_orders = setup.loader.order.files
         self.rescue = Rescue(self, self.checkpointer)
         self.launch_record = self._announce()
         if is_main_process():
@@ -118,6 +120,7 @@ class Run(Loop):
             )
             row, link.logged = training | row, {}
         if row:
+            row |= self.window.totals(self.progress.examples) | self.setup.loader.totals()
             self.window.remember(row)
             row = {"step": self.progress.step, **row, "train_seconds": self.timer.get_time()}
             self.logger.write(row, self.progress.done, is_final=not self.progress.is_pending)
@@ -132,6 +135,7 @@ class Run(Loop):
             with self.untimed():
                 self.setup.require_unchanged_frozen()
                 self._has_drifted = self._has_drifted or warn_of_drift(self.task)
+                self.setup.loader.share_positions()
                 self.checkpointer.save(step, is_latest, self.is_best)
                 self._write_summary("running")
                 barrier()
@@ -198,6 +202,7 @@ class Run(Loop):
             layout["gradient_sum"] = overlap.describe()
         if layout["parallelism"] and self.config.distributed.reduce_dtype != "fp32":
             layout["gradient_sum"] = f"{layout.get('gradient_sum', 'summed by FSDP')}; sent in bf16"
+        layout |= setup.loader.describe()
         datasets = {split: loaders[0].dataset for split, loaders in setup.evaluator.loaders.items() if loaders}
         say_header(
             self.folder.path, layout, batch_size, *self._count_params(), {"train": setup.loader.dataset} | datasets

@@ -8,8 +8,8 @@ from torch.nn.parameter import is_lazy
 
 from ..config.schema import Config, Eval
 from ..console import warn
-from ..data.datasets import Endless, RolloutFeed
-from ..data.samples import other_examples, samples_of
+from ..data.datasets import RolloutFeed
+from ..data.samples import is_streamed, look_at_shards, other_examples, samples_of
 from ..data.seeds import Seed, derive_seed, reseed, set_seed
 from ..distributed.devices import DTYPES
 from ..distributed.rendezvous import barrier, run_on_main
@@ -22,11 +22,10 @@ from ..step.evaluation import Evaluator
 from ..step.progress import Progress
 from ..step.splits import evaluation_loaders, open_splits, training_loader
 from ..step.trained import load_initial_weights, load_reference, require_same_frozen
-from ..store.changes import refusal_of_changes
+from ..store.changes import data_checksums, refusal_of_changes
 from ..store.checkpoint import run_of
 from ..store.folder import RunFolder
 from ..store.records import Json
-from ..store.upgrade import data_checksums_of
 from ..task import RunInfo, Task, build_task, overrides
 from . import checks
 
@@ -53,6 +52,7 @@ class Setup:
         self.facts: Json = {}  # for task.json
         datasets = self._open_data()
         self.loader, examples = training_loader(task, datasets.pop("train"), train, config.data, config.seed, device)
+        self.loader.settings = self.loader.settings._replace(fails_together=self.placement.layout.fsdp)
         self.rollouts = self.loader.dataset if isinstance(self.loader.dataset, RolloutFeed) else None
         self.progress = Progress(train.steps, train.time, examples, self.loader.settings.batch_size, self.rollouts)
         self.evaluator = build_evaluator(task, datasets, accelerator)
@@ -96,7 +96,7 @@ class Setup:
     def dry_run(self) -> None:
         """Evaluates one micro-batch, and checks what that shows."""
         config, best = self.config, self.best
-        needs_a_batch = any(map(is_lazy, self.task.parameters())) and not isinstance(self.loader.dataset, Endless)
+        needs_a_batch = any(map(is_lazy, self.task.parameters())) and not self.loader.calls_task
         names = self.evaluator.dry_run(spare=self.loader if needs_a_batch else None)
         checks.check_model(self.task)
         if best.metric and overrides(self.task, "evaluate"):  # which may give it, and has not run yet
@@ -124,13 +124,15 @@ class Setup:
         if self.config.hold_out.obstacle:  # which `split_mask` would have raised
             warn("the weights were trained on rows of data.path, so the task's own hold-out may hold some of them")
             self.config.hold_out.obstacle = ""
+        look_at_shards(splits.datasets)
+        folder.take_data_checksums([split for split, dataset in splits.datasets.items() if is_streamed(dataset)])
         samples = samples_of(splits.datasets)
         self.facts |= {"seeds_data": seeds_data, "draws_data": splits.is_drawn, "examples": samples}
         self.facts |= {"data_sets_attributes": splits.sets_attributes, "hold_out": asdict(self.config.hold_out)}
         if not folder.checkpoint:
             run_on_main(lambda: checks.warn_of_shared_examples(splits.datasets))
-        elif not (folder.has_changed or folder.has_moved_data):  # an example may hold the name of its file
-            changes = run_on_main(lambda: other_examples(folder.saved["examples"], samples))
+        elif not folder.has_changed:
+            changes = run_on_main(lambda: other_examples(folder.saved["examples"], samples, folder.has_moved_data))
             if changes and not self.config.run.allow_changes:
                 raise refusal_of_changes(folder.path, changes)
         return splits.datasets
@@ -145,7 +147,7 @@ class Setup:
         sample = _eval_settings(self.task).max_examples if self.evaluator.has_sample else None
         best = BestScore(metric, config.checkpoint.best_mode, config.train.patience, sample, data)
         if folder.start:  # for a checkpoint that does not name its data, task.json tells
-            files = data_checksums_of(folder.source, config.data, folder.data)[path_key]
+            files = run_on_main(lambda: data_checksums(folder.source, config.data)[0][path_key])
             best.earlier_data = digest(
                 [files if split == "val" else None, _identity(folder.source["examples"].get(split, examples))]
             )

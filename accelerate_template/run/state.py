@@ -23,7 +23,7 @@ from ..step.kept import Kept
 from ..step.optimizers import PhaseOptimizer
 from ..step.schedulers import TaskSchedulers
 from ..step.trained import WeightAverage, redo_before_step
-from ..store.checkpoint import Checkpoint
+from ..store.checkpoint import ORDERS, Checkpoint, run_of
 from .setup import Setup
 
 NOT_OF_THE_ORDER = ("optim.", "schedule.", "clip.", "ema.", "train.")  # keys under which an epoch's order goes on
@@ -58,7 +58,11 @@ class State:
         self.setup, task, loader = setup, setup.task, setup.loader
         with_clippers = zip(parts.optimizers, parts.clippers, strict=True)
         schedulers, feed = TaskSchedulers(task), loader.dataset if isinstance(loader.dataset, Feed) else None
-        sources = [feed and feed.iterable, setup.rollouts and setup.rollouts.rollouts.collect]
+        sources = [
+            feed and feed.iterable,
+            getattr(loader.dataset, "loader", None),
+            setup.rollouts and setup.rollouts.rollouts.collect,
+        ]
         self.kept = Kept(task, parts.optimizers, [*schedulers.schedulers.values(), *sources, *parts.extra.values()])
         ours = {
             "task": task,
@@ -78,6 +82,7 @@ class State:
             "order": loader.order if loader.settings.has_own_order else None,
             "run/rollouts": setup.rollouts,  # no keyword of the user's can be these
             "run/link": task.run_link,
+            "run/loader": loader,
             "run/kept": self.kept,
             "run/calls": calls,
         }
@@ -108,6 +113,7 @@ class State:
             # saved state must be undone, so it runs between two restores.
             self._restore(checkpoint, ["progress", "run/rollouts", "run/link"])
             setup.tell_task()
+            setup.loader.order.folder = run_of(folder.start) / ORDERS
             redo_before_step(task, load_task, task.run_info, setup.progress.last_done)
             has_other_order = any(not line.startswith(NOT_OF_THE_ORDER) for line in folder.changes)
             left_out = ["run/rollouts", "order"] if has_other_order else ["run/rollouts"]

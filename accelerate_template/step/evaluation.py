@@ -5,7 +5,7 @@ import io
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from ..console import warn
-from ..data.loader import Loader, MicroBatch
+from ..data.batch import MicroBatch
+from ..data.loader import Loader
 from ..data.seeds import Seed, derive_seed, reseed
 from ..distributed.fsdp import is_fsdp
 from ..distributed.group import ForwardPass, all_gather_object, broadcast_tensors, current_forward
@@ -36,7 +37,7 @@ class RankResult(NamedTuple):
 
     sums: Sums
     gathered: dict[str, list[tuple[float, float, int]]]  # total, count and examples, in each pass that gathers
-    rows: dict[str, list[tuple[int, Any]]]  # each `Collect`'s values, with their first place
+    rows: dict[str, list[tuple[Sequence[int], Any]]]  # each `Collect`'s values, with their places
 
 
 class Evaluator:
@@ -81,7 +82,9 @@ class Evaluator:
             raise UserError("evaluation calls forward(batch) without a phase: give that a default") from None
 
         def first_batch() -> list[str]:
-            part = next(loader.load(self.accelerator.device)).parts[0]
+            if not (batch := next(loader.load(self.accelerator.device), None)):
+                raise UserError(f"the {loader.settings.split} data is empty")
+            part = batch.parts[0]
             reseed(derive_seed(self.seed, Seed.DRY_RUN), self.accelerator.device)  # the same new weights on all ranks
             sums, rows, _ = self.forward(part)
             self.collects = bool(rows)
@@ -131,9 +134,9 @@ class Evaluator:
                 for name, (total, count) in sums.items():
                     add_to(own.sums, name, *((0.0, 0.0) if part.is_padding else (total, count)))
                     if was_gathered:
-                        own.gathered[name].append((total, count, len(part.places)))
+                        own.gathered[name].append((total, count, len(part.places or ())))
                 for name, values in rows.items() if not part.is_padding else ():
-                    own.rows[name].append((part.places[0], values))
+                    own.rows[name].append((part.places or [index << 40 | part.offset] * len(values), values))
             if own.gathered and len(batch.parts) > 1 and not self._has_warned:
                 self._has_warned = True
                 warn("`gather` sees one micro-batch of each process in evaluation too: set eval.batch_size")
@@ -209,7 +212,7 @@ def _add_up(results: list[RankResult]) -> Sums:
 
 def _rows_on_cpu(name: str, values: Any, part: MicroBatch) -> Any:
     rows = len(values) if hasattr(values, "__len__") and getattr(values, "ndim", 1) > 0 else 0
-    if rows != len(part.places):
+    if part.places and rows != len(part.places):
         raise UserError(f"Collect needs a row for each example, but {name} has {rows} for {len(part.places)} examples")
     if not torch.is_tensor(values):
         return values
@@ -218,13 +221,13 @@ def _rows_on_cpu(name: str, values: Any, part: MicroBatch) -> Any:
 
 
 def _join_rows(name: str, results: list[RankResult]) -> Any:
-    by_place = dict(piece for result in results for piece in result.rows[name])
-    pieces = [by_place[place] for place in sorted(by_place)]
+    places, pieces = zip(*(piece for result in results for piece in result.rows[name]), strict=True)
+    order = np.argsort(np.concatenate(places), kind="stable")
     if not isinstance(pieces[0], torch.Tensor | np.ndarray):
-        return list(itertools.chain(*pieces))
+        return list(map(list(itertools.chain(*pieces)).__getitem__, order))
     if len(shapes := {tuple(piece.shape[1:]) for piece in pieces}) > 1:
         raise UserError(f"the rows of Collect {name} have the shapes {sorted(shapes)[:2]}: pad them, or give a list")
-    return torch.cat(pieces) if torch.is_tensor(pieces[0]) else np.concatenate(pieces)
+    return (torch.cat(pieces) if torch.is_tensor(pieces[0]) else np.concatenate(pieces))[order]
 
 
 def _as_score(name: str, value: Any, task: Task) -> float | str | bytes:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..console import warn
+from ..data.batch import Batch
 from ..data.datasets import USE_SHARES
-from ..data.loader import Batch
 from ..data.seeds import Seed, derive_seed, reseed
 from ..distributed.accelerator import read_layout
 from ..distributed.fsdp import is_fsdp, require_reduced_gradients, reshard
@@ -141,7 +141,7 @@ class GradientAccumulator:
                 total, count = total * share, count * share
             if is_term:
                 loss = loss + total * (self.batch.size / (self._term_counts.get(name) or 1))
-                loss_count = len(self.batch.parts[self._index].places)
+                loss_count = len(self.batch.parts[self._index].places or [0])
             elif name == "loss":
                 loss, loss_count = total, count
             if not self._forward.is_padding:
@@ -304,7 +304,7 @@ class GradientAccumulator:
         return self.layout.replicas > 1 and not self.layout.find_unused_parameters
 
     def _choose_sum(self) -> OverlappedSum | None:
-        if not self.overlap.is_on or self._is_first_step:
+        if not self.overlap.is_on or self._is_first_step or not self.batch.parts:
             return None
         self.optimizer.refresh()
         trainable = [parameter for parameter in self.optimizer.parameters() if parameter.requires_grad]

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from ..data.batch import Batch
 from ..data.datasets import RolloutFeed
-from ..data.loader import Batch
 
 TICKS = 10_000  # schedules see a time budget as so many steps
 

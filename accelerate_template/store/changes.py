@@ -1,24 +1,39 @@
 """Which differences between two configs, or between their data, make another run."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..config.loading import flat_values
 from ..config.schema import FREE_KEYS, Config, Data, HoldOut
 from ..console import note, warn
 from ..data.parts import split_source
 from ..data.paths import data_checksum, find_files, shares_rows
+from ..data.shards import changed_shards, facts_of
 from ..errors import UserError
+from .upgrade import data_checksums_of
 
 
-def data_checksums(data: Data) -> dict[str, str]:
-    return {"data.path": data_checksum(data.path, data.streaming), "data.val_path": data_checksum(data.val_path)}
+def current_checksums(data: Data, streamed: list[str]) -> dict[str, str]:
+    """The files of a `streamed` split are not read for this."""
+    return {
+        "data.path": data_checksum(data.path, data.streaming or "train" in streamed),
+        "data.val_path": data_checksum(data.val_path, "val" in streamed),
+    }
 
 
-def list_changes(before: Config, now: Config, data_before: dict[str, str], data_now: dict[str, str]) -> list[str]:
+def data_checksums(record: dict[str, Any], data: Data) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns those of a run's task.json, and those of the data as it is now, taken in the same way."""
+    now = current_checksums(data, record["streamed"])
+    return data_checksums_of(record, data, now), now
+
+
+def list_changes(before: Config, now: Config, record: dict[str, Any]) -> list[str]:
     """Returns a line for each change that would alter the result. Data is compared by content, so it may move."""
     old, new = flat_values(before), flat_values(now)
+    data_before, data_now = data_checksums(record, now.data)
     lines = []
     for key in old | new:
         has_other_content = key in data_now and data_before[key] != data_now[key]
@@ -28,11 +43,21 @@ def list_changes(before: Config, now: Config, data_before: dict[str, str], data_
             lines.append(f"{key}: was {was}, is now {is_now}")
         elif has_other_content:
             lines.append(f"{key}: the content of {new[key]} {'changed' if data_now[key] else 'is missing'}")
+            lines += [line for line in _changed_files(record) if line not in lines]
     if not before.hold_out.is_legacy and old["data.test_path"] != new["data.test_path"]:
         with suppress(UserError):  # the data may have moved
             if _count_training_files(before) != _count_training_files(now):
                 lines.append("data.test_path: it now takes other files out of data.path")
     return lines
+
+
+def _changed_files(record: dict[str, Any]) -> list[str]:
+    """Names the first few shards that are not as the run found them."""
+    known = [
+        facts for sample in record["examples"].values() for facts in sample.get("shards", []) if facts[2] is not None
+    ]
+    now = [facts_of(name, 0) for name, *_ in known if os.path.isfile(name)]
+    return changed_shards(known, now) if known else []
 
 
 def _count_training_files(config: Config) -> int:

@@ -23,6 +23,7 @@ from ..model.tensor_files import StoredTensor, TensorFile, host_copy, write_tens
 from .upgrade import FORMAT, require_known_format, upgrade_manifest, upgrade_part
 
 LATEST, BEST = "checkpoints", "best"  # the two folders of a run that hold checkpoints
+ORDERS = "orders"  # the folder of a run with the long orders of epochs that its checkpoints name
 STATE, SUMS, KEEP = "state.json", "SHA256SUMS", "KEEP"
 OUR_FILES = re.compile(rf"{STATE}|{SUMS}|{KEEP}|tensors(-\d+)?\.safetensors|\.DS_Store")
 MOST_OPEN_FILES = 256

@@ -11,13 +11,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..console import warn
 from ..distributed.rendezvous import Job, barrier, run_on_main
 from ..errors import RunError
-from ..files import fsync
+from ..files import atomic_write, fsync
 from ..ranks import get_rank
 from . import checkpoint
-from .checkpoint import BEST, KEEP, LATEST, Snapshot, list_checkpoints, step_of
+from .checkpoint import BEST, KEEP, LATEST, ORDERS, STATE, Snapshot, list_checkpoints, step_of
 
 
 class Checkpointer:
@@ -36,6 +38,8 @@ class Checkpointer:
     ) -> None:
         self.run, self.get_state, self.check_folder = run, get_state, check_folder
         self.keep, self.keep_every = {LATEST: keep, BEST: 1}, keep_every
+        self.get_orders: Callable[[], dict[str, np.ndarray]] = dict
+        self._orders: dict[str, np.ndarray] = {}  # that the checkpoint which is being written names
         self.writing: Future[None] | None = None
         self._writer = ThreadPoolExecutor(1)
         self._launch = run_on_main(lambda: secrets.token_hex(4))  # so that no earlier launch's shard is taken for ours
@@ -44,7 +48,7 @@ class Checkpointer:
     def save(self, step: int, latest: bool, best: bool) -> None:
         """Starts a checkpoint, and returns when the state is copied. Collective."""
         self.wait()
-        snapshot = checkpoint.take_snapshot(self.get_state(), get_rank())
+        snapshot, self._orders = checkpoint.take_snapshot(self.get_state(), get_rank()), self.get_orders()
         kinds = [kind for kind, is_wanted in [(BEST, best), (LATEST, latest)] if is_wanted]
         key = Job.current.next_key() if Job.current else ""
         self.writing = self._writer.submit(self._write, step, kinds, snapshot, get_rank(), key, prune=True)
@@ -53,7 +57,7 @@ class Checkpointer:
         """Writes a checkpoint now, and removes no other. Collective, unless this rank has the whole state `alone`."""
         self.wait_quietly()
         rank = 0 if alone else get_rank()
-        snapshot = checkpoint.take_snapshot(self.get_state(), rank)
+        snapshot, self._orders = checkpoint.take_snapshot(self.get_state(), rank), self.get_orders()
         self._write(step, [LATEST], snapshot, rank, "fault/shard", prune=False)
 
     def wait(self) -> None:
@@ -86,15 +90,31 @@ class Checkpointer:
                     job.wait_for(f"{key}/{other}").decode() for other in range(1, snapshot.shards) if not rank
                 ]
             if rank == 0:
+                self._write_orders()
                 checkpoint.write_manifest(partial, snapshot, checksums)
                 self._commit(partial, copies, folder)
                 for kind in kinds if prune else ():
                     self._prune(kind, step)
+                self._prune_orders()
         except OSError as error:
             self.check_folder()
             for leftover in self.run.glob("*/.partial-*") if rank == 0 else ():
                 shutil.rmtree(leftover, ignore_errors=True)
             raise RunError(f"cannot write {folder}: {error.strerror}. Earlier checkpoints are intact.") from None
+
+    def _write_orders(self) -> None:
+        for name, order in self._orders.items():
+            if not (file := self.run / ORDERS / name).exists():
+                file.parent.mkdir(exist_ok=True)
+                with atomic_write(file) as partial, partial.open("wb") as content:
+                    np.save(content, order)
+
+    def _prune_orders(self) -> None:
+        if others := [file for file in self.run.glob(f"{ORDERS}/*.npy") if file.name not in self._orders]:
+            states = [(folder / STATE).read_text() for folder in list_checkpoints(self.run, LATEST, BEST)]
+            for file in others:
+                if not any(file.name in state for state in states):
+                    file.unlink()
 
     def _commit(self, partial: Path, copies: list[Path], folder: Path) -> None:
         self.check_folder()

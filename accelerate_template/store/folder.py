@@ -18,18 +18,17 @@ from ..distributed.rendezvous import run_on_each, run_on_main
 from ..errors import RunError, UserError
 from ..project import is_run
 from ..ranks import get_rank, get_world_size, is_main_process
-from .changes import data_checksums, inherited_hold_out, list_changes, refusal_of_changes
+from .changes import current_checksums, data_checksums, inherited_hold_out, list_changes, refusal_of_changes
 from .checkpoint import BEST, LATEST, is_checkpoint, is_intact, list_checkpoints, require_intact, run_of, step_of
 from .lock import LOCK, FolderLock
 from .records import Json, damaged_weights, read_json, read_run, read_task_record, save_config, write_json
-from .upgrade import data_checksums_of
 
 State = Literal["new", "unfinished", "changed", "finished"]
 REFERENCE = "reference.safetensors"
 # What a run replaces or deletes, and the folders in which it only adds to what is there.
 WRITTEN = f"""
 config.yaml task.json metrics.jsonl summary.json launches.jsonl evaluations.jsonl trace.json {REFERENCE}
-checkpoints best model.safetensors ema.safetensors pretrained media/**/step-* tensorboard/*/events.out.*
+checkpoints best orders model.safetensors ema.safetensors pretrained media/**/step-* tensorboard/*/events.out.*
 """.split()
 ADDED_TO = ["code", "media", "tensorboard", "wandb"]
 _runs_in_this_process = itertools.count(1)
@@ -48,7 +47,8 @@ class RunFolder:
 
     def __init__(self, config: Config) -> None:
         self.config, self._link = config, _restart_link()
-        self.data = run_on_main(lambda: data_checksums(config.data))
+        self.data: dict[str, str] = {}  # the checksums, once the task has shown which of its data it streams
+        self.streamed: list[str] = []
         name, state = run_on_main(self._inspect)
         self.path, self.is_named = Path(name), bool(name)
         self.exists, self.has_changed = state != "new", state == "changed"
@@ -93,7 +93,7 @@ class RunFolder:
         if not (self.branch or self.has_changed):
             return []
         before, record = read_run(run_of(self.branch) if self.branch else self.path)
-        changes = list_changes(before, self.config, data_checksums_of(record, self.config.data, self.data), self.data)
+        changes = list_changes(before, self.config, record)
         if self.branch and changes:
             note("\n  ".join(["this branch differs from its parent:", *changes]))
         return changes
@@ -107,8 +107,17 @@ class RunFolder:
         before, record = read_run(run_of(Path(path).expanduser()))
         if is_own and not self.has_changed:
             return before.hold_out
-        is_same_data = data_checksums_of(record, self.config.data, self.data)["data.path"] == self.data["data.path"]
-        return HoldOut(**run_on_main(lambda: asdict(inherited_hold_out(before, self.config, is_same_data))))
+
+        def inherit() -> Json:
+            data_before, data_now = data_checksums(record, self.config.data)
+            return asdict(inherited_hold_out(before, self.config, data_before["data.path"] == data_now["data.path"]))
+
+        return HoldOut(**run_on_main(inherit))
+
+    def take_data_checksums(self, streamed: list[str]) -> None:
+        """Takes the splits that are streamed. A run that goes on unchanged keeps its way. Collective."""
+        self.streamed = self.source["streamed"] if self.start and not self.changes else streamed
+        self.data = run_on_main(lambda: current_checksums(self.config.data, self.streamed))
 
     @property
     def has_moved_data(self) -> bool:
@@ -141,7 +150,7 @@ class RunFolder:
             self._link.parent.mkdir(parents=True, exist_ok=True)
             self._link.unlink(missing_ok=True)
             self._link.symlink_to(self.path.resolve())
-        self.write_json("task.json", {"data": self.data, "assets": assets, **facts})
+        self.write_json("task.json", {"data": self.data, "streamed": self.streamed, "assets": assets, **facts})
         saved = self.config.model_dump(mode="json")
         saved["run"]["allow_changes"] = False  # consent is for one launch
         save_config(saved, self.path)
@@ -176,7 +185,7 @@ class RunFolder:
             return "", "new"
         path = Path(name).expanduser()
         try:
-            return str(path), state_of_folder(path, self.config, self.data)
+            return str(path), state_of_folder(path, self.config)
         except OSError as error:
             raise UserError(f"run.dir: cannot use {path}: {error.strerror}") from None
 
@@ -247,7 +256,7 @@ def _restart_link() -> Path | None:
     return attempt.parents[2] / f"run{suffix}" if attempt.parent.parent.name.startswith("attempt_") else None
 
 
-def state_of_folder(path: Path, config: Config, data: dict[str, str]) -> State:
+def state_of_folder(path: Path, config: Config) -> State:
     """Tells what a folder holds for this config. Raises if it holds something else."""
     if is_checkpoint(path) and is_run(run := run_of(path)):
         raise UserError(f"run.dir: {path} is a checkpoint. Continue by run.dir={run}, or give it as run.branch_from")
@@ -263,8 +272,7 @@ def state_of_folder(path: Path, config: Config, data: dict[str, str]) -> State:
         origin = str(Path(config.run.branch_from).expanduser().resolve())
         if origin != record["branched_from"]:
             raise UserError(f"run.branch_from starts a new run, but {path} holds another: choose a new run.dir")
-    data_before = data_checksums_of(record, config.data, data)
-    changes = list_changes(before, config, data_before, data)
+    changes = list_changes(before, config, record)
     if changes and not config.run.allow_changes:
         raise refusal_of_changes(path, changes)
     if changes:

@@ -49,7 +49,7 @@ def upgrade_part(name: str, state: Any) -> Any:
             return of_format_1 | {"overlap_obstacle": EARLIER_RELEASE} | state
         case "tracker":
             of_format_1 = {"phases": {"": state.get("means")}, "updates": {}, "has_had_items": True}
-            return of_format_1 | {"norms": {}, "skipped_steps": 0} | state
+            return of_format_1 | {"norms": {}, "skipped_steps": 0, "items": None, "left_out": 0} | state
     return state
 
 
@@ -76,7 +76,7 @@ def upgrade_optimizer(saved: dict[str, Any], optimizer: Optimizer, frozen_ids: s
 def upgrade_task_record(record: dict[str, Any]) -> dict[str, Any]:
     """Takes a task.json. In format 1, data was drawn from the model's seed."""
     defaults = {"seeds_data": False, "draws_data": False, "data_sets_attributes": False, "examples": {}}
-    return defaults | {"frozen": None, "reference": None, "branched_from": None} | record
+    return defaults | {"frozen": None, "reference": None, "branched_from": None, "streamed": []} | record
 
 
 def upgrade_summary(summary: dict[str, Any], steps: int | None) -> dict[str, Any]:

@@ -29,7 +29,13 @@ ROOT, LIBRARY = project_root(), "accelerate_template"
 BIN = Path(sys.executable).parent
 HAS_GPU = torch.cuda.device_count() > 0  # `is_available` would start CUDA, which does not survive a fork
 TIMED = ("speed/", "train_seconds", "memory/")  # the log's keys that differ between equal runs
-DERIVED = {"grad_norm_max", "grad_norm_max_step", "clip_share"}  # from grad_norm; earlier releases lack them
+DERIVED = {
+    "examples",
+    "items",
+    "grad_norm_max",
+    "grad_norm_max_step",
+    "clip_share",
+}  # from grad_norm; earlier releases lack them
 BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
 # Each process on the CPU is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")

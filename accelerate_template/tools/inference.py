@@ -35,7 +35,7 @@ from ..step.trained import call_export, load_task, load_trained, set_attributes_
 from ..store.changes import data_checksums
 from ..store.checkpoint import is_checkpoint, run_of
 from ..store.records import Json, read_json, read_run
-from ..store.upgrade import FORMAT, data_checksums_of
+from ..store.upgrade import FORMAT
 
 
 def evaluate_run(
@@ -98,9 +98,10 @@ def evaluate_run(
 
 def _check_val_data(run: Path, config: Config) -> bool:
     """Tells whether the run's validation data has changed. Raises if it may now hold what was trained on."""
-    (before, record), now = read_run(run), data_checksums(config.data)
+    before, record = read_run(run)
+    then, now = data_checksums(record, config.data)
     key = "data.val_path" if config.data.val_path else "data.path"
-    has_changed = bool(now[key]) and data_checksums_of(record, config.data, now)[key] != now[key]
+    has_changed = bool(now[key]) and then[key] != now[key]
     is_own_split = not before.hold_out.by and (before.seed, before.data.val_fraction) != (
         config.seed,
         config.data.val_fraction,

@@ -70,7 +70,9 @@ def sketch_task(config: Config, processes: int) -> Sketch:
     train = config.train.model_copy(update={"batch_size": examples, "epochs": None})
     dataset = open_splits(task, ["train"], config.seed).datasets["train"]
     loader, _ = training_loader(task, dataset, train, config.data, config.seed, CPU)
-    return Sketch(task, next(loader.load(CPU)).parts[0].data, examples, examples < share, layout)
+    return Sketch(
+        task, next(loader.load(CPU)).parts[0].data, examples, examples < share or bool(train.micro_batch_tokens), layout
+    )
 
 
 def _measure(config: Config, processes: int) -> dict[str, Any]:

@@ -31,7 +31,6 @@ from ..log.display import format_metrics
 from ..log.launches import earlier_code
 from ..project import is_run, project_root
 from ..redaction import hide_argument, hide_setting
-from ..store.changes import data_checksums
 from ..store.folder import state_of_folder
 from ..store.records import read_json, read_run, without_secrets
 from ..task import build_task
@@ -99,7 +98,7 @@ def plan_sweep(files: list[str], overrides: list[str]) -> list[SweepRun]:
         if is_run(folder):  # whose settings stand where the defaults have changed
             config = load_config(files, settings)
         config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
-        is_finished = state_of_folder(folder, config, data_checksums(config.data)) == "finished"
+        is_finished = state_of_folder(folder, config) == "finished"
         if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
             built.add(parts)
             _dry_run(config)

@@ -28,6 +28,9 @@ class FinetuneTask(ChatTask):
             self.shown = [example for example in some if example.trained.any()][: self.settings.samples]
         return examples
 
+    def example_length(self, example: Any) -> int:
+        return len(example.tokens)
+
     def collate(self, examples: list[Any]) -> Any:
         return losses.collate(examples)
 

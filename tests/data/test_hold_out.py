@@ -13,6 +13,7 @@ from PIL import Image
 
 from tests.support.launches import train_here
 from tests.support.releases import copy_of
+from tests.support.streams import first
 from tests.support.tables import as_text, task_of
 
 from accelerate_template import UserError, evaluate_run, find_files, load_config, load_task, split_mask, split_source
@@ -196,8 +197,7 @@ def test_a_sorted_stream_trains_on_every_kind_and_on_nothing_that_is_held_out(tm
     rows = [{"x": n, "kind": n // 50} for n in range(500)]
     (tmp_path / "s.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows * 2))
     stream = Stream(config_of(f"data.path={tmp_path / 's.jsonl'}", "data.shuffle_buffer=300"))
-    draw, held = next(stream.draws(880, None)), {row["x"] for row in stream.validation_rows()}
-    trained = [draw.dataset[index] for index in draw.indices]
+    trained, held = first(880, stream, 8), {row["x"] for row in stream.validation_rows()}
     assert len(held) == 60 and max(held) < 300 and {row["kind"] for row in trained} == set(range(10))
     assert sorted(row["x"] for row in trained) == sorted([*set(range(500)) - held] * 2)
 

@@ -9,7 +9,8 @@ from tests.support.launches import here, many, task, words
 from tests.support.layouts import noted
 
 from accelerate_template import Arrays, load_config
-from accelerate_template.data.loader import Batch, MicroBatch
+from accelerate_template.data.batch import Batch, MicroBatch
+from accelerate_template.data.loader import Start
 from accelerate_template.step.splits import training_loader
 from accelerate_template.task import build_task
 
@@ -61,7 +62,7 @@ def test_a_late_batch_is_reached_without_fetching_the_earlier_ones():
     task, fetched, cpu = build_task(config := load_config(["tests/toy.yaml"])), [], torch.device("cpu")
     loader, _ = training_loader(task, task.dataset("train"), config.train, config.data, config.seed, cpu)
     loader.collate = fetched.extend
-    next(loader.load(cpu, examples=50 * 1_000_000))
+    next(loader.load(cpu, Start(examples=50 * 1_000_000)))
     assert len(fetched) == 50
 
 

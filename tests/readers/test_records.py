@@ -18,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.launching import TOY, curve, script, summary, train
+from tests.support.streams import first
 from tests.support.tables import arrays, as_text, task_of
 
 from accelerate_template import UserError, find_files, load_config
@@ -369,8 +370,8 @@ def test_a_cache_that_cannot_be_written_is_named(run, tmp_path):
 
 def test_a_stream_with_too_little_for_an_example_ends(tmp_path):
     (tmp_path / "t.txt").write_text("a\nb\n")
-    with pytest.raises(UserError, match="too little for one training example"):
-        next(Stream(load_config(overrides=[f"data.path={tmp_path / 't.txt'}"]), lambda rows: []).draws(4, None))
+    with pytest.raises(UserError, match="no shard has an example"):
+        first(4, Stream(load_config(overrides=[f"data.path={tmp_path / 't.txt'}"]), lambda rows: []), 4)
 
 
 def test_debts_are_negative_and_grades_are_text():
