@@ -7,7 +7,7 @@ from accelerate_template import Parser, compare_runs, run_script
 
 def main() -> None:
     parser = Parser(description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_OR_FOLDER")
+    parser.add_argument("runs", nargs="+", metavar="RUN_OR_FOLDER")
     parser.add_argument("--metric", help="what to rank by; the runs' checkpoint.best_metric by default")
     parser.add_argument("--at", choices=["last", "best"], help="which score; best by default under train.patience")
     parser.add_argument("--over", action="append", default=[], metavar="KEY", help="average over it, as over seeds")

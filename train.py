@@ -17,10 +17,12 @@ from accelerate_template import (
     launch_run,
     parse_command_line,
     prepare_optimizers,
+    restart_if_out_of_memory,
     run_script,
 )
 
 
+@restart_if_out_of_memory  # with train.micro_batch_size=auto
 def train(config: Config) -> dict[str, Any]:
     """Trains until the run is finished or stopped, and returns its summary."""
     accelerator = build_accelerator(config.train, config.distributed)  # the device, the processes and the precision

@@ -17,7 +17,7 @@ from .distributed.accelerator import build_accelerator, init_distributed
 from .distributed.devices import attention_for_sampling, default_dtype
 from .distributed.fsdp import blocks
 from .distributed.group import gather
-from .distributed.shutdown import run_script
+from .distributed.shutdown import restart_if_out_of_memory, run_script
 from .errors import RunError, UserError
 from .files import strict_json, write_rows
 from .log.trackers import init_wandb
@@ -49,7 +49,7 @@ __all__ = [
     "without_weights", "weights_can_wait", "load_later", "attention_for_sampling",
     # For train.py:
     "Config", "load_config", "parse_command_line", "run_script", "build_accelerator", "launch_run",
-    "prepare_optimizers", "RateScale", "Schedule", "Clip",
+    "prepare_optimizers", "RateScale", "Schedule", "Clip", "restart_if_out_of_memory",
     # For the other scripts, and for notebooks:
     "load_task", "evaluate_run", "predict_run", "export_run", "plan_run", "run_sweep", "compare_runs",
     "Parser", "strict_json", "register_project", "__version__",

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 
 _packages: list[Path] = []  # the first is the one that is being run; another may lend it a task

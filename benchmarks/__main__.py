@@ -13,6 +13,7 @@ BENCHMARKS = {
     "clipping": ("clipping", "run", False),
     "loading": ("loading", "run", True),
     "readers": ("many_readers", "run", False),
+    "buckets": ("buckets", "run", False),
     "sac": ("sac", "run", True),
     "data": ("data_shapes", "run", False),
     "million": ("growth", "million_steps", False),

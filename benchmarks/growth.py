@@ -22,6 +22,7 @@ from accelerate_template.data.loader import Start
 from accelerate_template.log.logger import parse_row
 from accelerate_template.step.splits import training_loader
 from accelerate_template.store.checkpointer import Checkpointer
+from accelerate_template.store.storage import Storage
 from accelerate_template.task import build_task
 
 HEADER = ["what", "this", "against", "ratio"]
@@ -74,7 +75,9 @@ def _time_saves(parts: dict[str, Any]) -> tuple[float, float]:
     stalls, saves = [], []
     with tempfile.TemporaryDirectory(dir=ROOT) as folder:
         Path(folder, "metrics.jsonl").touch()
-        checkpoints = Checkpointer(Path(folder), lambda: {name: parts[name].state_dict() for name in parts}, keep=1)
+        checkpoints = Checkpointer(
+            Storage(Path(folder)), lambda: {name: parts[name].state_dict() for name in parts}, keep=1
+        )
         for step in range(3):
             start = time.perf_counter()
             checkpoints.save(step, latest=True, best=False)

@@ -23,14 +23,16 @@ def run() -> None:
     shards = Shards(range(SHARDS), read)
     lanes = choose_lanes(sizes_of(shards), BATCH)
 
-    def steps(readers: int, cursors: list[Cursor], first: int, end: int) -> tuple[list[object], list[Cursor], int]:
+    def steps(
+        readers: int, cursors: list[Cursor], first: int, end: int
+    ) -> tuple[list[tuple[int, int, object]], list[Cursor], int]:
         count[0], seen, furthest = 0, [], list(cursors)
         by_lane, view = np.argsort(np.arange(BATCH) % lanes, kind="stable"), Lanes(shards, 0, cursors, 10_000)
         for rows in np.array_split(by_lane, readers):
             view.cursors, view._open = list(cursors), {}  # a reader of its own, with the deals that all work out alike
             seen += [view.take(step * BATCH + row) for step, row in itertools.product(range(first, end), rows.tolist())]
             furthest = list(map(max, furthest, view.cursors))
-        return sorted(seen), furthest, count[0]  # type: ignore[type-var]
+        return sorted(seen), furthest, count[0]
 
     seen, cursors, reads = steps(READERS, [Cursor()] * lanes, 0, STEPS)
     (after, _, rereads), (on_fewer, _, _) = (steps(readers, cursors, STEPS, STEPS + 1) for readers in (READERS, 96))

@@ -35,7 +35,7 @@ optim:
 train:
   steps: 1000 # or epochs, or time
   batch_size: 64 # examples in one update, over all processes
-  micro_batch_size: null # the most in one forward pass; it changes memory, not the result
+  micro_batch_size: null # the most in one forward pass, or auto; it changes memory, not the result
   precision: auto # fp32, bf16 or fp16
   compile: false
 

@@ -15,7 +15,7 @@ FILES = """
 train.py eval.py export.py plan.py predict.py sweep.py report.py template/**/*.py
 tests/__init__.py tests/conftest.py tests/launching.py tests/stand_ins.py tests/test_configs.py
 accelerate_configs/*.yaml configs/default.yaml slurm/train.sbatch sweeps/wandb.yaml data/README.md data/digits.csv
-docs/*.md
+cloud/skypilot.yaml docs/*.md
 """
 # A project may lack these parts: their files, and in other files the lines from `PART: begin` to `PART: end`.
 PARTS = {

@@ -159,8 +159,3 @@ def test_a_run_opens_for_the_user_who_launched_it_and_for_no_other(run, tmp_path
     script(tmp_path / "train_with.py", TOY, "model._target_=zoo.small", "train.steps=1", f"run.dir={run}").ok()
     script(tmp_path / "eval_with.py", run).ok()
     script(tmp_path / "eval_with.py", run, env={"XDG_STATE_HOME": str(tmp_path)}).refused("zoo.small")
-
-
-def test_a_bucket_is_not_taken_for_a_folder(tmp_path):
-    script("train.py", "run.dir=s3://bucket/a", cwd=tmp_path).refused("run.dir should be a folder")
-    assert not list(tmp_path.iterdir())

@@ -18,6 +18,7 @@ from ..console import note, warn
 from ..errors import UserError, did_you_mean
 from ..project import is_run, project_root
 from ..redaction import HIDDEN, hide_setting
+from ..remote import fetch, local_path, url_of
 from . import trust
 from .schema import BUDGETS, FREE_KEYS, Config
 from .targets import TARGETED, schema_of
@@ -77,8 +78,11 @@ def secret_overrides(config: Config) -> list[str]:
 
 
 def _earlier_run(config: Config) -> Path | None:
-    own = [Path(config.run.dir).expanduser()] if config.run.dir and not config.train.overfit else []
-    parent = Path(config.run.branch_from).expanduser().resolve().parents[1:2] if config.run.branch_from else ()
+    own = [local_path(config.run.dir)] if config.run.dir and not config.train.overfit else []
+    parent = local_path(config.run.branch_from).resolve().parents[1:2] if config.run.branch_from else ()
+    for file in [run / name for run in [*own, *parent] if url_of(run) for name in ("task.json", "config.yaml")]:
+        file.unlink(missing_ok=True)
+        fetch(file)
     return next(filter(is_run, [*own, *parent]), None)
 
 

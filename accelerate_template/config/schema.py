@@ -1,10 +1,20 @@
 """Every key that the loop reads, with its type, default and meaning."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 BUDGETS = ("steps", "epochs", "time", "rollouts")
@@ -42,22 +52,17 @@ class Section(BaseModel):
 
 
 class Run(Section):
-    dir: str | None = Field(None, description="The run folder; the same command continues it. Unset: new, in runs/.")
+    dir: str | None = Field(None, description="A folder or a URL; the same command continues it. Unset: new, in runs/.")
     time_limit: Seconds | None = Field(None, description="Save and stop this launch after so long: 90s, 20m, 4h.")
     allow_changes: bool = Field(False, description="Continue a run although its config or its data changed.")
     branch_from: str | None = Field(None, description="A checkpoint folder. A new run goes on from its whole state.")
     replay: int | None = Field(None, ge=1, description="Repeat this step of the run in run.dir, and look into it.")
 
-    @field_validator("dir")
-    @classmethod
-    def _is_no_url(cls, folder: str | None) -> str | None:
-        if folder and re.match(r"[\w+.:-]+://", folder):
-            raise ValueError("should be a folder, as a run cannot be kept in a bucket")
-        return folder
-
 
 class Data(Section):
-    path: str | None = Field(None, description="The data, which the task reads: a file, a folder or a glob.")
+    path: str | None = Field(
+        None, description="The data, which the task reads: a file, folder or glob, or a URL of one."
+    )
     target: str = Field("label", description="The column to predict.")
     val_path: str | None = Field(None, description="Validation data. Unset: a part of data.path is held out.")
     test_path: str | None = Field(None, description="The data of the split `test`.")
@@ -80,7 +85,9 @@ class Train(Section):
     time: Seconds | None = Field(None, description="Training time over all launches; it drives the schedules.")
     rollouts: int | None = Field(None, ge=1, le=10**12, description="Rollouts, if the training data is `Rollouts`.")
     batch_size: int = Field(64, ge=1, le=10**7, description="Examples in one update, over all processes.")
-    micro_batch_size: int | None = Field(None, ge=1, description="The most examples in one forward pass.")
+    micro_batch_size: Annotated[int, Field(ge=1)] | Literal["auto"] | None = Field(
+        None, description="The most examples in one forward pass. auto halves it when memory runs out."
+    )
     micro_batch_tokens: int | None = Field(
         None, ge=1, description="The most in one pass, as examples times the longest."
     )
@@ -93,6 +100,19 @@ class Train(Section):
     init_from: str | None = Field(None, description="Start from the weights of this run folder or checkpoint.")
     decay_all: bool = Field(False, description="Weight decay on biases and norm weights too, as in plain torch.")
     overfit: bool = Field(False, description="Instead of training, check that the task can learn one batch.")
+
+    @field_validator("micro_batch_size", mode="wrap")
+    @classmethod
+    def _is_a_size(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:  # which would have a message for each member of the union
+            raise ValueError("should be a whole number from 1, or auto") from None
+
+    @property
+    def micro_batch_limit(self) -> int | None:
+        """A launch replaces auto by the size that its run has come to, if it has had to halve."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     @model_validator(mode="after")
     def _has_a_budget(self) -> Self:

@@ -17,6 +17,8 @@ from ..errors import cause_of
 from .datasets import Arrays, Batched
 from .seeds import generator_states
 
+OF_AN_EXAMPLE = "the example at index"  # in what is said of one that raised, also from a worker
+
 
 class Bad:
     """Stands for an example that raised, and may be left out."""
@@ -79,7 +81,7 @@ class Fetch:
         return found
 
     def _name(self, index: int) -> str:
-        return f"the example at index {index} of the {self.name} data"
+        return f"{OF_AN_EXAMPLE} {index} of the {self.name} data"
 
     def _one_at_a_time(self, dataset: Any, indices: list[int]) -> Callable[[int], Any]:
         """Of a `datasets.Dataset` with a transform, the rows are still read at once."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
+from ..remote import fetch
 from .seeds import derive_seed, mix
 
 LARGE = 1 << 20  # examples; from here on, a shuffle is worked out piece by piece
@@ -106,7 +107,7 @@ class EpochOrders:
         """If the file is lost, the task may well give the same order again."""
         file = self.folder / Path(name).name
         with suppress(OSError, ValueError, EOFError):
-            if _name_of(order := np.load(file, allow_pickle=False)) == name:
+            if _name_of(order := np.load(fetch(file), allow_pickle=False)) == name:
                 return order
         if _name_of(order := self.draw(epoch)) != name:
             raise UserError(f"{file} is missing or damaged, and epoch_order does not give this epoch's order again")

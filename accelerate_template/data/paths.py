@@ -6,16 +6,18 @@ import importlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 from ..console import note
 from ..errors import UserError
-from ..files import sha256_of, shared_mode
+from ..files import digest, sha256_of, shared_mode
 from ..project import is_run
+from ..remote import as_url, local_path, name_of, url_of
 from .cache import cached_lookup, cached_until_touched
+from .remote_files import RemoteFiles, borrowed, fetched, is_web_address, list_remote, stat_of
 
 NOT_DATA = re.compile(r"(?i)(readme|license)(\.\w+)?|thumbs\.db|desktop\.ini|~\$.*")
 SUFFIXES = {
@@ -69,14 +71,25 @@ class Selection(str):
         return super().__eq__(other) is True and self.files == getattr(other, "files", None)
 
 
+def find_files(path: str | None) -> Sequence[Path]:
+    """Returns the files of a file, a folder or a glob, in a fixed order. A name on the Hub has none.
+
+    Those of a URL are fetched when they are taken out. `Shards` fetches each only as it reads it.
+    """
+    files = list_files(path)
+    return RemoteFiles(files) if files and url_of(files[0]) else files
+
+
 @cached_lookup
-def find_files(path: str | None) -> list[Path]:
-    """Returns the files of a file, a folder or a glob, in a fixed order. A name on the Hub has none."""
+def list_files(path: str | None) -> list[Path]:
+    """Is `find_files`, but fetches nothing."""
     if not path:
         raise UserError("data.path is not set")
     if isinstance(path, Selection):
         return list(path.files)
-    local = Path(path).expanduser()
+    if url := as_url(path):
+        return list_remote(url)
+    local = local_path(path)
     if local.is_file():
         return [local]
     found = _names_under(str(local), []) if local.is_dir() else glob.glob(str(local), recursive=True)
@@ -111,12 +124,12 @@ def _names_under(folder: str, above: list[Path]) -> Iterator[str]:
 def files_if_any(path: str | None) -> list[Path]:
     """A task's own path need not name any."""
     with suppress(UserError):
-        return find_files(path)
+        return [] if is_web_address(path) else list_files(path)
     return []
 
 
 def mode_of_data(*paths: str | None) -> int:
-    return shared_mode(file for path in paths for file in files_if_any(path))
+    return shared_mode(file for path in paths for file in files_if_any(path) if not url_of(file))
 
 
 def shares_rows(path: str | None, other: str | None) -> bool:
@@ -130,7 +143,7 @@ def shares_rows(path: str | None, other: str | None) -> bool:
 
 def _pieces(path: str | None) -> Iterator[int]:
     for file in files_if_any(path):
-        with file.open("rb") as content:
+        with borrowed(file) as copy, copy.open("rb") as content:
             if file == unpacked_name(file) and format_of(file) in ("csv", "json", "text"):
                 yield from (hash(line.strip()) for line in itertools.islice(content, 1, None) if line.strip())
             else:
@@ -139,8 +152,10 @@ def _pieces(path: str | None) -> Iterator[int]:
 
 def data_checksum(path: str | None, is_streamed: bool = False) -> str:
     """Returns a checksum of a path's content. It is empty if the path names no files, as a task's own may not."""
+    if is_web_address(path):
+        return ""
     with suppress(UserError):
-        if found := find_files(path):
+        if found := list_files(path):
             files = [file for file in found if not NOT_DATA.fullmatch(file.name) and file.suffix != ".log"]
             return files_checksum(tuple(files or found), is_streamed)
         return hub_reader().fingerprint(path, is_streamed)
@@ -154,7 +169,10 @@ def hub_reader() -> ModuleType:
 
 @cached_lookup
 def files_checksum(files: tuple[Path, ...], is_streamed: bool) -> str:
-    """A stream's files are not read for this: their sizes and first bytes stand in."""
+    """A stream's files are not read for this: their sizes and first bytes stand in. In a bucket, their versions do."""
+    if url_of(files[0]) and is_streamed:
+        return digest([stat_of(name_of(file)) for file in files])
+    fetched(files)
 
     def read() -> str:
         root, total = os.path.commonpath([file.absolute().parent for file in files]), hashlib.sha256()

@@ -6,12 +6,16 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..console import note
 from ..errors import UserError, did_you_mean
 from ..redaction import hide_setting
+from ..remote import as_url, url_of
 from .datasets import is_hub_stream, is_indexed, stages_of
+from .remote_files import RemoteFiles, borrowed, is_web_address, stat_of
 
 FIRST_BYTES = 4096
 # The stages of a `datasets` pipeline that give the same rows shard by shard, without the end of their class's name.
@@ -22,7 +26,7 @@ SPLITTABLE |= {"BufferShuffled", "InterleavedShards", "VerticallyConcatenatedMul
 class ShardFacts(NamedTuple):
     name: str
     size: int | None = None  # of a file, in bytes
-    checksum: int | None = None  # of its first bytes
+    checksum: int | None = None  # of its first bytes, or in a bucket of its version
 
 
 class Shards:
@@ -45,7 +49,8 @@ class Shards:
             raise UserError(
                 "Shards takes a list, such as find_files(path) gives, and a function that reads one item of it"
             )
-        self.shards, self.read, self.decode = list(shards), read, decode
+        self.shards = shards.paths if isinstance(shards, RemoteFiles) else list(shards)
+        self.read, self.decode = read, decode
         if not self.shards:
             raise UserError("Shards got an empty list")
 
@@ -64,29 +69,38 @@ class Shards:
         return self.shards[number]
 
     def name(self, number: int) -> str:
-        return name_of(self.place(number), number)
+        return label_of(self.place(number), number)
 
     def examples(self, number: int) -> Iterator[Any]:
         """Names the shard in any fault."""
         try:
             known = self.facts[number] if "facts" in vars(self) else ShardFacts("")
-            if known.checksum is not None and facts_of(self.place(number), number)[1:] != known[1:]:
+            is_local = known.checksum is not None and not as_url(known.name)
+            if is_local and facts_of(self.place(number), number)[1:] != known[1:]:
                 raise UserError(f"the shard {known.name} has gone or changed since this launch began")
-            yield from self.read(self.shards[number])
+            with borrowed(self.shards[number]) as shard:
+                yield from self.read(shard)
         except Exception as error:
             error.add_note(f"It came from reading the shard {self.name(number)}.")
             raise
 
 
-def name_of(shard: object, number: int) -> str:
-    return hide_setting("", os.fspath(shard)) if isinstance(shard, str | os.PathLike) else f"number {number}"
+def label_of(shard: object, number: int) -> str:
+    return (
+        hide_setting("", url_of(Path(shard)) or os.fspath(shard))
+        if isinstance(shard, str | os.PathLike)
+        else f"number {number}"
+    )
 
 
 def facts_of(shard: object, number: int) -> ShardFacts:
+    if (url := as_url(name := label_of(shard, number))) and not is_web_address(url):
+        with suppress(UserError):  # then `read` has its own way to it
+            return ShardFacts(name, *(stat_of(url) or ()))
     if not (isinstance(shard, str | os.PathLike) and os.path.isfile(shard)):
-        return ShardFacts(name_of(shard, number))
+        return ShardFacts(label_of(shard, number))
     with open(shard, "rb") as file:
-        return ShardFacts(name_of(shard, number), os.path.getsize(shard), zlib.crc32(file.read(FIRST_BYTES)))
+        return ShardFacts(label_of(shard, number), os.path.getsize(shard), zlib.crc32(file.read(FIRST_BYTES)))
 
 
 def changed_shards(before: list[Any], now: list[Any]) -> list[str]:

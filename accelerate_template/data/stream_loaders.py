@@ -138,7 +138,7 @@ class StreamLoader(Loader):
 
 
 def _identity(source: Any) -> str:
-    return digest([facts[1:] for facts in source.facts] if isinstance(source, Shards) else "indexed")
+    return digest([facts.size for facts in source.facts] if isinstance(source, Shards) else "indexed")
 
 
 def _pieces(reader: StreamReader, rows: range, start: Start, tally: Tally) -> Iterator[Piece | bytes]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .fetching import Fetch, or_bad
+from .fetching import OF_AN_EXAMPLE, Fetch, or_bad
 from .lanes import Cursor, Lanes
 from .loader import LoaderSettings
 from .orders import EpochOrders, shuffled
@@ -103,4 +103,4 @@ class StreamReader:
 def decode(shards: Shards, shard: int, number: int, example: Any, may_leave_out: bool) -> Any:
     assert shards.decode
     get = functools.partial(shards.decode, example)
-    return or_bad(get, lambda: f"the example at index {number} of the shard {shards.name(shard)}", may_leave_out)
+    return or_bad(get, lambda: f"{OF_AN_EXAMPLE} {number} of the shard {shards.name(shard)}", may_leave_out)

@@ -6,6 +6,7 @@ to fail puts its cause in the job's store, and a watchdog thread in every other 
 """
 
 import errno
+import functools
 import gc
 import io
 import json
@@ -18,11 +19,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from ..console import note
 from ..errors import RunError, UserError, cause_of, user_frames
 from ..ranks import is_distributed, is_main_process, world_info_from_env
 from ..redaction import hide
@@ -30,6 +32,8 @@ from .rendezvous import FAREWELL, Job, Unreachable, attempt, lost_contact, rende
 
 LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|Timed out waiting")
 LONGEST_CAUSE = 3000  # characters
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
 
 
 class Failure(NamedTuple):
@@ -37,6 +41,7 @@ class Failure(NamedTuple):
     cause: str
     traceback: str = ""
     advice: str = ""  # from the error's notes
+    micro_batch_size: int | None = None  # for the next launch, if memory ran out
 
 
 @dataclass
@@ -46,10 +51,29 @@ class Process:
     is_script: bool = False  # as opposed to a notebook, whose signals and exit are not ours
     got_sigusr1: bool = False  # before there was a run to stop
     clean_ups: list[Callable[[Failure], object]] = field(default_factory=list)
+    restarts: dict[str, Any] = field(default_factory=dict)  # by the config that was asked for
     failing: threading.Lock = field(default_factory=threading.Lock)  # the watchdog and the main thread may both fail
 
 
 this_process = Process()
+
+
+def restart_if_out_of_memory(train: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """For train.micro_batch_size=auto on one process: calls the function again, to go on at half the size."""
+
+    @functools.wraps(train)
+    def restarting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+        while True:
+            try:
+                return train(*args, **kwargs)
+            except Exception as error:
+                if not (this_process.restarts and vars(error).get("micro_batch_size")):
+                    raise
+            note("memory ran out, so the run goes on with micro-batches of half the size")
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    return restarting
 
 
 def run_script(main: Callable[[], object]) -> None:
@@ -70,7 +94,7 @@ def run_script(main: Callable[[], object]) -> None:
     if not is_alone:
         watchdog.start()
     try:
-        main()
+        restart_if_out_of_memory(main)()
     except KeyboardInterrupt:
         os._exit(130)
     except Exception as error:
@@ -115,9 +139,9 @@ def on_failure(clean_up: Callable[[Failure], object]) -> Iterator[None]:
 
 def diagnose(error: BaseException) -> Failure:
     """Says what went wrong. Whatever the user's code raised comes with their frames."""
-    status, cause, frames, _ = _explain(error)
+    status, cause, frames, *_ = _explain(error)
     advice = "".join(f"\n{note}" for note in getattr(error, "__notes__", []))
-    return Failure(status, hide(cause), hide(frames), hide(advice))
+    return Failure(status, hide(cause), hide(frames), hide(advice), vars(error).get("micro_batch_size"))
 
 
 def _explain(error: BaseException) -> Failure:
@@ -131,7 +155,7 @@ def _explain(error: BaseException) -> Failure:
     cause, own_lines = _shorten(cause_of(error)), "".join(traceback.format_list(user_frames(error)))
     if "NCCL" in cause:
         return Failure(1, f"on rank {rank}: {cause} To see more, set NCCL_DEBUG=INFO.", own_lines)
-    if isinstance(error, torch.OutOfMemoryError) or re.search("can't allocate memory|out of memory", cause):
+    if is_out_of_memory(error):
         advice = (
             "Lower train.micro_batch_size. That keeps the result, unless a micro-batch's examples act on each other"
         )
@@ -143,6 +167,11 @@ def _explain(error: BaseException) -> Failure:
         return Failure(1, f"{error}. Make room, and run the same command to continue.", own_lines)
     where = f"on rank {rank}: " if world_size > 1 else ""
     return Failure(1, f"{where}{type(error).__name__}: {cause}", _format_traceback(error))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_told = re.search("can't allocate memory|out of memory", str(error))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(is_told)
 
 
 def is_lost_contact(error: BaseException) -> bool:
@@ -190,7 +219,7 @@ def _fail(failure: Failure, can_tell_others: bool) -> NoReturn:
                 f"{past_the_bar}{failure.traceback}error: {failure.cause}{failure.advice}", file=sys.stderr, flush=True
             )
     if rank in (0, culprit):
-        for clean_up in list(this_process.clean_ups):
+        for clean_up in this_process.clean_ups[::-1]:
             with suppress(Exception):
                 clean_up(failure)
     if is_shared and Job.current:

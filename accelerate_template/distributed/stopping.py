@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from ..console import silence
-from ..redaction import hide_argument
+from ..redaction import hide, hide_argument
 from .shutdown import this_process
 
 ALWAYS_HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -65,7 +65,7 @@ class StopRequest:
         self._undo.close()
 
     def command_to_continue(self, folder: Path) -> str:
-        setting = f"run.dir={folder}"
+        setting = hide(f"run.dir={folder}")
         return shlex.join(self.command if setting in self.command else [*self.command, setting])
 
     def _handle(self, number: int, _frame: object) -> None:

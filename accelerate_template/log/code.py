@@ -16,6 +16,7 @@ from ..errors import LIBRARY_FOLDERS
 from ..files import shared_mode
 from ..project import package_files, project_root
 from ..redaction import holds_secret
+from ..remote import fetch
 
 KEPT_FILES = ["*.py", "configs/**/*.yaml", "pyproject.toml", "constraints.txt"]  # beside the project's package
 LIBRARY = Path(__file__).parents[1]
@@ -78,7 +79,7 @@ def changed_since(run: Path, launch: dict[str, Any]) -> list[str]:
         then = {
             name: _checksum(file.read_bytes())
             for name in names
-            if (file := run / launch["code_folder"] / name).is_file()
+            if (file := fetch(run / launch["code_folder"] / name)).is_file()
         }
     files = {name: project_root() / name for name in then if not name.startswith(f"{LIBRARY.name}/")}
     now = {name: _checksum(file.read_bytes()) for name, file in files.items() if file.is_file()} | _of_library()

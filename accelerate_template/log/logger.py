@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 from ..console import say
 from ..files import atomic_write, strict_json
 from ..ranks import is_main_process
+from ..remote import fetch, listing, url_of
 from ..task import Task
 from .display import ProgressDisplay, is_of_ema
 from .trackers import AccelerateTracker, Row, Tracker, WandbTracker
@@ -68,7 +69,7 @@ def parse_row(line: bytes) -> Row | None:
 
 def read_lines(file: Path) -> list[bytes]:
     try:
-        return file.read_bytes().splitlines()
+        return fetch(file).read_bytes().splitlines()
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -82,7 +83,7 @@ def _rewind(run: Path, step: int) -> list[Row]:
     rows = {row["step"]: row for _, row in kept}
     for its_step, key, file in find_media(run):
         if its_step > step:
-            file.unlink()
+            file.unlink(missing_ok=True)
         elif its_step in rows:
             rows[its_step][key] = file
     return list(rows.values())
@@ -93,7 +94,7 @@ def copy_log(parent: Path, run: Path, step: int) -> None:
     (run / "metrics.jsonl").write_bytes(b"\n".join(read_lines(parent / "metrics.jsonl")))
     for its_step, key, file in find_media(parent):
         if its_step <= step:
-            _save_media(run, key, its_step, file.read_bytes(), file.suffix)
+            _save_media(run, key, its_step, fetch(file).read_bytes(), file.suffix)
 
 
 def _save_media(run: Path, key: str, step: int, content: str | bytes, suffix: str = ".png") -> Path:
@@ -109,6 +110,7 @@ def _save_media(run: Path, key: str, step: int, content: str | bytes, suffix: st
 
 def find_media(run: Path) -> Iterator[tuple[int, str, Path]]:
     """Gives each file of media/ with its step and its key."""
-    for file in sorted((run / "media").rglob("step-*")):
+    in_the_store = listing(run / "media") if url_of(run) else {}
+    for file in sorted({*(run / "media").rglob("step-*"), *in_the_store}):
         if found := re.fullmatch(r"step-(\d+)\.(png|txt)", file.name):
             yield int(found[1]), unquote(file.parent.relative_to(run / "media").as_posix()), file

@@ -20,6 +20,7 @@ from torch import Tensor
 from ..distributed.fsdp import full_tensor, is_sharded, shard_rows, sharded_like
 from ..distributed.rendezvous import barrier
 from ..files import atomic_write
+from ..remote import fetch, url_of
 from .modules import map_leaves
 
 
@@ -76,8 +77,9 @@ class TensorFile:
 
     def keep_open(self) -> None:
         """Lets the file be read even if a live run deletes it meanwhile."""
-        self.entries  # noqa: B018
-        self._kept_open = self.path.open("rb")
+        if not url_of(self.path):  # a copy is fetched only if it is read
+            self.entries  # noqa: B018
+            self._kept_open = self.path.open("rb")
 
     def __del__(self) -> None:
         if self._kept_open:
@@ -86,7 +88,7 @@ class TensorFile:
     @functools.cached_property
     def entries(self) -> dict[str, tuple[list[int], torch.dtype, int]]:
         """Each tensor's shape, type and place in the file."""
-        with safe_open(self.path, "pt") as checked, self.path.open("rb") as file:
+        with safe_open(fetch(self.path), "pt") as checked, self.path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             header.pop("__metadata__", None)
             one_of_each = {entry["dtype"]: name for name, entry in header.items()}

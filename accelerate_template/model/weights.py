@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from ..distributed.fsdp import is_sharded
 from ..errors import UserError
 from ..ranks import is_main_process
+from ..remote import fetch
 from .modules import frozen_tensors, plain_name, plain_state, resize_buffer, unwrap
 from .serialize import pack, unpack
 from .tensor_files import read_like, read_whole, tensors_of_file, write_tensors
@@ -45,7 +46,7 @@ def load_model(model: nn.Module, path: str | Path, device: torch.device | str | 
 def read_weights(path: Path, model: nn.Module) -> dict[str, Any]:
     """Returns tensors that are mapped from the file or, for a sharded model, still stored in it."""
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(fetch(path), "pt") as file:
             packed = json.loads((file.metadata() or {}).get("state", "null"))
             packed = packed or {key: {"$tensor": key} for key in file.keys()}  # noqa: SIM118
             find = tensors_of_file(path).__getitem__ if any(map(is_sharded, model.parameters())) else None

@@ -5,19 +5,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..data.cache import cached_lookup
-from ..data.paths import NOT_DATA, SUFFIXES, find_files, format_of, unpacked_name
+from ..data.paths import NOT_DATA, SUFFIXES, format_of, list_files, unpacked_name
 from ..errors import UserError, cause_of
 
 
 @cached_lookup
 def find_data(path: str | None) -> tuple[str, list[Path]]:
     """The format, and the files that have it. Notes and compressed copies that lie beside the data do not count."""
-    files = find_files(path)
+    files = list_files(path)
     if len(files) < 2:
         return (format_of(files[0]) or "text", files) if files else ("hub", [])
     by_format: dict[str, list[Path]] = {}
+    listed = set(files)
     for file in files:
-        is_copy = unpacked_name(file) != file and unpacked_name(file).exists()
+        is_copy = unpacked_name(file) != file and (unpacked_name(file) in listed or unpacked_name(file).exists())
         if (kind := format_of(file)) and not is_copy and not NOT_DATA.fullmatch(file.name):
             by_format.setdefault(kind, []).append(file)
     kinds = [kind for kind in SUFFIXES if kind in by_format]
@@ -32,7 +33,7 @@ def find_data(path: str | None) -> tuple[str, list[Path]]:
 def other_files(path: str | None) -> list[Path]:
     """Those beside the data of `find_data`, which only the user's task may read."""
     data = set(find_data(path)[1])
-    return [file for file in find_files(path) if file not in data and not NOT_DATA.fullmatch(file.name)]
+    return [file for file in list_files(path) if file not in data and not NOT_DATA.fullmatch(file.name)]
 
 
 @contextmanager

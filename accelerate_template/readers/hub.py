@@ -11,9 +11,11 @@ import pyarrow as pa
 from pyarrow.parquet import read_schema
 
 from ..data.cache import cache_entry, cached_lookup, writing_privately
-from ..data.paths import HUB_NAME, Selection, files_checksum
+from ..data.paths import HUB_NAME, Selection, files_checksum, list_files
+from ..data.remote_files import data_path, fetched
 from ..files import digest
 from ..ranks import is_main_process
+from ..remote import name_of
 from .formats import find_data, reading
 
 
@@ -26,12 +28,14 @@ def open_dataset(path: str, streaming: bool) -> Any:
         datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs the errors that it then raises
     kind, files = find_data(path)
+    if kind == "saved" or not streaming:
+        fetched(list_files(path))
     with reading(f"{path} (there is no such file, so it was taken for a Hub name)" if kind == "hub" else path):
         if kind == "parquet":
             return _from_parquet(files, streaming)
         if hub := kind == "hub" and HUB_NAME.fullmatch(path):
             return _from_hub(hub["name"], hub["subset"], hub["split"] or "train", hub["revision"], streaming)
-        rows = datasets.load_from_disk(files[0].parent if isinstance(path, Selection) else Path(path).expanduser())
+        rows = datasets.load_from_disk(files[0].parent if isinstance(path, Selection) else data_path(path))
         rows = rows["train"] if isinstance(rows, datasets.DatasetDict) else rows
         return rows.to_iterable_dataset(num_shards=min(len(rows), 64)) if streaming else rows
 
@@ -53,7 +57,7 @@ def _from_parquet(files: list[Path], streaming: bool) -> Any:
     features = None
     if not streaming and len(schemas := dict.fromkeys(map(_columns_of, files))) > 1:
         features = datasets.Features.from_arrow_schema(pa.unify_schemas(list(schemas), promote_options="permissive"))
-    names = [glob.escape(str(file.resolve())) for file in files]
+    names = [glob.escape(name_of(file)) for file in files]
     folder = cache_entry(["parquet", files_checksum(tuple(files), streaming)])  # the library would go by their times
     with writing_privately():
         return datasets.Dataset.from_parquet(names, features=features, cache_dir=str(folder), streaming=streaming)

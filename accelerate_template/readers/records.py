@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..data.paths import list_files
+from ..data.remote_files import borrowed, fetched
 from ..errors import UserError, did_you_mean
 from .cache import remark
 from .formats import find_data, other_files, reading
@@ -65,6 +67,8 @@ class Source:
     ) -> None:
         """`expected` columns help to find a header."""
         self.kind, self.files = find_data(path)
+        if not streaming or self.kind == "images":
+            fetched(list_files(path))
         self.path, self.expected, self.streaming = str(path), expected, streaming
         self.trims, self.with_blanks, self.with_totals = trims, with_blanks, with_totals
         self.separator = ""  # of the file that is being read
@@ -90,8 +94,8 @@ class Source:
         return itertools.chain.from_iterable(map(self.shard, range(self.shards)))
 
     def shard(self, index: int) -> Iterator[Record]:
-        file = self.files[index] if self.kind not in OF_THE_LIBRARY else Path(self.path)
-        with reading(file):
+        is_a_file = self.kind not in OF_THE_LIBRARY
+        with borrowed(self.files[index] if is_a_file else self.path) as file, reading(file):
             if self.kind in OF_THE_LIBRARY:
                 yield from self._dataset_rows(index)
             elif self.kind == "json":

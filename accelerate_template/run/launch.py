@@ -13,6 +13,7 @@ from ..data.cache import caching_lookups
 from ..data.samples import other_examples, samples_of
 from ..data.seeds import fork_rng
 from ..distributed.rendezvous import run_on_main
+from ..distributed.shutdown import on_failure, this_process
 from ..distributed.stopping import StopRequest
 from ..errors import UserError
 from ..files import digest
@@ -20,12 +21,13 @@ from ..log.display import say_summary
 from ..log.launches import earlier_code
 from ..log.trackers import require_trackers
 from ..model.large_models import without_weights
+from ..ranks import is_distributed
 from ..step.optimizers import PhaseOptimizer
 from ..step.schedulers import has_own_scheduler
 from ..step.splits import open_splits
 from ..step.trained import WeightAverage
 from ..store.folder import RunFolder
-from ..store.records import Json, read_json
+from ..store.records import Json, read_json, with_remembered_size
 from ..task import Task, build_task
 from . import checks
 from .loop import Loop
@@ -49,9 +51,22 @@ def launch_run(config: Config, accelerator: "Accelerator") -> Iterator["Launch"]
         except Exception as error:
             if isinstance(launch.run, Run):
                 launch.run.after_fault(error)
+                if vars(error).get("micro_batch_size") and not is_distributed():
+                    launch.ask_for_restart()
             raise
         if launch.run:  # in case train.py has not called it
             launch.run.finish()
+
+
+@contextmanager
+def _closing(folder: RunFolder) -> Iterator[None]:
+    """After a fault a bucket stays open until the run has recorded it, which among several ranks is at the very end."""
+    try:
+        with on_failure(lambda _: folder.close()):
+            yield
+    finally:
+        folder.release()
+    folder.close()
 
 
 class Launch:
@@ -60,8 +75,12 @@ class Launch:
     def __init__(self, config: Config, accelerator: "Accelerator", on_exit: ExitStack) -> None:
         self.accelerator, self.on_exit = accelerator, on_exit
         self.stop = on_exit.enter_context(closing(StopRequest(config.run.time_limit)))
+        self.asked, restart = config, this_process.restarts.pop(config.model_dump_json(), None)
+        if restart:
+            config, self.stop.started = restart
         self.folder = RunFolder(config)
-        on_exit.callback(self.folder.release)
+        on_exit.enter_context(_closing(self.folder))
+        config = with_remembered_size(config, self.folder.path) if self.folder.exists else config
         self.config = config_for_replay(config_for_overfit(config.with_hold_out(self.folder.hold_out)))
         self.run: Loop | None = None
 
@@ -110,6 +129,12 @@ class Launch:
     def total_steps(self) -> int:
         """The length of the run as a schedule sees it, whatever the budget. `run.progress.tick` counts up to it."""
         return self.setup.progress.length
+
+    def ask_for_restart(self) -> None:
+        """The next launch of this config in this process goes on with this run, also if it has no run.dir."""
+        config = self.folder.config
+        run = config.run.model_copy(update={"dir": config.run.dir or str(self.folder.path)})
+        this_process.restarts[self.asked.model_dump_json()] = config.model_copy(update={"run": run}), self.stop.started
 
     def _is_schedule_open(self) -> bool:
         """Tells whether neither the user nor an earlier launch has chosen schedule.kind."""

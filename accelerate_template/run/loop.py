@@ -152,6 +152,10 @@ class Loop(ABC):
         return self.gradients.mean_loss(metrics)
 
     @property
+    def is_in_a_pass(self) -> bool:
+        return any(optimizer.is_accumulating for optimizer in self.parts.optimizers)
+
+    @property
     def can_update(self) -> bool:
         """False if the gradient is not finite, the batch had nothing to learn from, or the phase was skipped."""
         return self.result.usable

@@ -24,16 +24,18 @@ from ..log.profiling import profiled
 from ..model.buffers import warn_of_drift
 from ..model.modules import frozen_count, get_param_count
 from ..ranks import is_main_process
+from ..remote import fetch, local_path
 from ..step.non_finite import Diverged
 from ..step.optimizers import PhaseOptimizer
 from ..step.trained import export_task, save_final_weights, save_reference
 from ..store import checkpoint
 from ..store.checkpoint import BEST, LATEST, list_checkpoints, run_of, step_of
 from ..store.checkpointer import Checkpointer
-from ..store.folder import REFERENCE
 from ..store.records import Json
+from ..store.states import REFERENCE
 from ..store.upgrade import FORMAT
 from .calls import MissingCall
+from .going_on import how_to_go_on
 from .loop import LONG_WAIT, Loop
 from .rescue import Rescue
 from .setup import Setup
@@ -54,18 +56,24 @@ class Run(Loop):
         self.window.launched = stop.started
         self.summary: Json = {}  # once the launch has ended
         self._has_drifted = False
+        self.is_auto = folder.config.train.micro_batch_size == "auto"
+        self.auto_size = config.train.micro_batch_limit if self.is_auto else None  # once it has been halved
+        self.gradients.was_halved = bool(self.auto_size)
         self._mark_as_saved()
         barrier()
 
         stop.listen()
         if folder.checkpoint and setup.has_new_reference:  # before task.json says that it is there
             save_reference(self.task, folder.path)
+            folder.send(REFERENCE)
         folder.begin(self.task.assets, branched_from=folder.origin, **setup.facts)
         self.task.run_info = self.task.run_info._replace(dir=folder.path)
         if not folder.checkpoint:
             self._save_reference()
         keep, keep_every = config.checkpoint.keep, config.checkpoint.keep_every
-        self.checkpointer = Checkpointer(folder.path, self.state.state_dict, keep, keep_every, folder.check)
+        self.checkpointer = Checkpointer(
+            folder.storage, self.state.state_dict, keep, keep_every, folder.check, folder.is_sender
+        )
         if setup.loader.settings.has_own_order:
             self.checkpointer.get_orders = setup.loader.order.files
         self.rescue = Rescue(self, self.checkpointer)
@@ -76,6 +84,8 @@ class Run(Loop):
         if folder.branch and is_main_process():
             copy_log(run_of(folder.branch), folder.path, step)
         self._write_summary("running")
+        # No other settings may stand beside a summary that says "finished", and no summary without a run.
+        folder.send(*["summary.json"] * folder.exists, "task.json", "config.yaml", "summary.json")
         self.logger = Logger(folder.path, self.task, step - self.progress.is_pending, folder.check)
         on_exit.enter_context(on_failure(self._record_failure))
         self._complete_checkpoints()
@@ -84,7 +94,7 @@ class Run(Loop):
         """A branch takes its parent's file, as the task's copies may have moved on from it."""
         parents = self.folder.branch and self.folder.source["reference"] and run_of(self.folder.branch) / REFERENCE
         if parents and self.setup.facts["reference"]:
-            run_on_main(lambda: fsync(shutil.copyfile(parents, self.folder.path / REFERENCE)))
+            run_on_main(lambda: fsync(shutil.copyfile(fetch(parents), self.folder.path / REFERENCE)))
         else:
             save_reference(self.task, self.folder.path)
 
@@ -164,6 +174,7 @@ class Run(Loop):
         else:
             self.summary = self._write_summary("stopped")
         self.logger.close(self.summary["status"])
+        self.folder.send()
         say_summary(self.folder.path, self.summary, self.stop.command_to_continue(self.folder.path))
         return self.summary
 
@@ -184,7 +195,7 @@ class Run(Loop):
         error.add_note(
             f"That was {where}. {kept if is_saved or self._last_saved_step() else 'There is no checkpoint'}."
         )
-        error.add_note(f"to go on:   {command}")
+        error.add_note(how_to_go_on(self, error, command, self.is_auto))
         if is_in_step:
             error.add_note(
                 f"to replay:  {command} run.replay={error.first_step if isinstance(error, Diverged) else step + 1}"
@@ -192,6 +203,8 @@ class Run(Loop):
 
     def _last_saved_step(self) -> int:
         self.checkpointer.wait_quietly()
+        if (writing := self.checkpointer.writing) and not writing.exception():
+            return self._saved_step
         return max(map(step_of, list_checkpoints(self.folder.path, LATEST, BEST)), default=0)
 
     def _announce(self) -> LaunchRecord | None:
@@ -224,7 +237,8 @@ class Run(Loop):
             self.checkpointer.wait()
         if parents_best:
             source, copy = Path(parents_best), folder.path / BEST / Path(parents_best).name
-            run_on_main(lambda: checkpoint.commit(checkpoint.duplicate(source, copy.with_name(".partial-best")), copy))
+            partial = copy.with_name(".partial-best")
+            run_on_main(lambda: self.checkpointer.commit(checkpoint.duplicate(source, partial), copy))
 
     def _write_results(self) -> None:
         if not self.window.has_had_items:
@@ -237,6 +251,7 @@ class Run(Loop):
         except ExportError as error:  # the same command would only fail again, and the run's own weights are safe
             self.summary = self._write_summary("finished", checksums=checksums, export_error=str(error))
             self.logger.close("finished")
+            self.folder.storage.send()
             error.add_note(
                 f"The run is finished, and has its weights. To export again: python export.py {self.folder.path}"
             )
@@ -260,6 +275,7 @@ class Run(Loop):
             "last_done": progress.last_done,
             "branched_from": self.folder.origin,
             "world_size": self.setup.accelerator.num_processes,
+            "micro_batch_size": self.auto_size,
             "params": self._count_params()[0],
             "train_seconds": self.timer.get_time(),
             "eval_seconds": evaluator.seconds,
@@ -272,7 +288,7 @@ class Run(Loop):
     def _write_summary(self, status: str, **extra: object) -> Json:
         summary = self._make_summary(status, **extra)
         if is_main_process():
-            self.folder.write_json("summary.json", summary)
+            self.folder.write_summary(summary)
         return summary
 
     def _has_no_results(self) -> bool:
@@ -283,19 +299,24 @@ class Run(Loop):
     def _record_failure(self, failure: Failure) -> None:
         if self.summary:  # the launch has ended in good order, and what failed came after
             return
+        self.auto_size = failure.micro_batch_size or self.auto_size
         is_false_start = failure.status == 2 and self._has_no_results()
         if not is_false_start:
             with suppress(OSError):  # the disk may be full
-                self.folder.write_json("summary.json", self._make_summary("failed", error=failure.cause))
+                self.folder.write_summary(self._make_summary("failed", error=failure.cause))
         self.logger.close("failed")
         if is_false_start and is_main_process():
             self.folder.discard()
         self.checkpointer.wait_quietly()
+        if not is_false_start and is_main_process():
+            self.folder.storage.send()
 
 
 def _missing_best(run: Path, origin: str | None, best_step: int) -> str | None:
     """Returns the parent's checkpoint that is a branch's best, if the branch lacks it and the parent still has it."""
     if not origin or list_checkpoints(run, BEST):
         return None
-    candidates = [run_of(Path(origin)) / kind / f"step-{best_step}" for kind in (BEST, LATEST)]
-    return next(map(str, filter(checkpoint.is_intact, candidates)), None)
+    with suppress(UserError):  # the parent may be out of reach by now
+        candidates = [run_of(local_path(origin)) / kind / f"step-{best_step}" for kind in (BEST, LATEST)]
+        return next(map(str, filter(checkpoint.is_intact, candidates)), None)
+    return None

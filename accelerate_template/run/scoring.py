@@ -80,6 +80,8 @@ class Scoring:
         """Shows a fault in the task's `evaluate` now, rather than after a long wait. The run keeps nothing of it."""
         self.is_untried = False
         begin_stage()
+        self.on_begin()
+        self.is_under_way = True
         stateful = [*modules_with_extra_state(self.task)]
         states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
         link_state = self.task.run_link.state_dict()
@@ -88,6 +90,7 @@ class Scoring:
         for module, state in zip(stateful, states, strict=True):
             module.set_extra_state(state)
         self.task.run_link.load_state_dict(link_state)
+        self.is_under_way = False
         self.setup.best.require_among(names)
 
     def _score(self, sample: bool, most_batches: int | None = None) -> Scores:

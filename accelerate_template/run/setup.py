@@ -1,7 +1,6 @@
 """Builds a task with its data, and gives it a dry run. Nothing here writes, so a mistake leaves no half-made run."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
@@ -112,8 +111,8 @@ class Setup:
             run, record = run_of(self.folder.start), self.folder.source
             self.has_new_reference = record["reference"] is None and bool(frozen_tensors(self.task, of_copies=True))
             return None if self.has_new_reference else load_reference(self.task, run, record)
-        if self.config.train.init_from:
-            load_initial_weights(self.task, Path(self.config.train.init_from).expanduser())
+        if self.folder.init_from:
+            load_initial_weights(self.task, self.folder.init_from)
         refresh_frozen_copies(self.task)
 
     def _open_data(self) -> dict[str, Any]:
@@ -171,7 +170,9 @@ def build_evaluator(task: Task, datasets: dict[str, Any], accelerator: "Accelera
         split: evaluation_loaders(task, dataset, split, settings, config.train, config.data, config.seed)
         for split, dataset in datasets.items()
     }
-    return Evaluator(task, loaders, accelerator, config.seed)
+    evaluator = Evaluator(task, loaders, accelerator, config.seed)
+    evaluator.own_batch_size = settings.batch_size
+    return evaluator
 
 
 def _eval_settings(task: Task) -> Eval:

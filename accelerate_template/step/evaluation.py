@@ -1,5 +1,6 @@
 """Evaluation that counts each example once on any number of ranks."""
 
+import copy
 import inspect
 import io
 import itertools
@@ -16,6 +17,7 @@ from ..console import warn
 from ..data.batch import MicroBatch
 from ..data.loader import Loader
 from ..data.seeds import Seed, derive_seed, reseed
+from ..data.workers import Workers
 from ..distributed.fsdp import is_fsdp
 from ..distributed.group import ForwardPass, all_gather_object, broadcast_tensors, current_forward
 from ..distributed.rendezvous import barrier
@@ -50,7 +52,8 @@ class Evaluator:
         self.count = 0  # the items that the first split's loss is a mean of
         self.seconds = 0.0
         self.before_batch: Callable[[], None] = lambda: None
-        self.needs_gradients = self.collects = self._has_warned = False
+        self.needs_gradients = self.collects = self.has_gathered = self._has_warned = False
+        self.own_batch_size: int | None = None  # if that is not training's
 
     def score(self, suffix: str = "", sample: bool = False, most_batches: int | None = None) -> Scores:
         """Scores the task's weights as they are now, under SPLIT + suffix + /NAME. Collective."""
@@ -81,12 +84,16 @@ class Evaluator:
         except TypeError:
             raise UserError("evaluation calls forward(batch) without a phase: give that a default") from None
 
+        if self.task.config.train.micro_batch_size == "auto":  # a whole share may not fit, and nothing could halve yet
+            loader = copy.copy(loader)
+            loader.settings, loader.workers = loader.settings._replace(micro_batch_size=2, workers=0), Workers(0, False)
+
         def first_batch() -> list[str]:
             if not (batch := next(loader.load(self.accelerator.device), None)):
                 raise UserError(f"the {loader.settings.split} data is empty")
             part = batch.parts[0]
             reseed(derive_seed(self.seed, Seed.DRY_RUN), self.accelerator.device)  # the same new weights on all ranks
-            sums, rows, _ = self.forward(part)
+            sums, rows, self.has_gathered = self.forward(part)
             self.collects = bool(rows)
             return list(averages(sums))
 

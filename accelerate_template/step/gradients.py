@@ -70,7 +70,7 @@ class GradientAccumulator:
         self._codec, self._count_codec = SumsCodec(), SumsCodec()
         self._parameter_count = len(list_tensors(task, "parameters"))
         self._has_terms = overrides(task, "count_items")
-        self._has_warned = False
+        self._has_warned = self.has_gathered = self.was_halved = False
         # Of the pass that is under way:
         self.batch = Batch([], 0)
         self.optimizer: PhaseOptimizer
@@ -116,6 +116,7 @@ class GradientAccumulator:
                     raise UserError("each micro-batch needs `loss = run.loss(metrics)`, and then `loss.backward()`")
             self._look_for_strays()
         finally:
+            self.has_gathered |= self._forward.was_gathered
             current_forward.set(None)
             weighed_backward.set(None)
             for parameter in frozen:
@@ -350,6 +351,10 @@ class GradientAccumulator:
         if self.sharded and sums and self._loss_calls == 1 and not _has_graph(loss):
             raise UserError("under FSDP every micro-batch must run the model, but this loss does not depend on it")
         if self._forward.was_gathered and len(self.batch.parts) > 1 and not self._has_warned:
+            if self.was_halved:
+                raise UserError(
+                    "the loss uses `gather`, so train.micro_batch_size=auto cannot halve: add processes instead"
+                )
             self._has_warned = True
             warn(
                 "`gather` sees one micro-batch of each process, not the whole batch, so train.micro_batch_size "

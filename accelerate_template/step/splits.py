@@ -84,7 +84,7 @@ def training_loader(
 
 
 def _settings(task: Task, split: str, train: Train, data: Data, seed: int) -> LoaderSettings:
-    settings = LoaderSettings(seed, split, train.batch_size, train.micro_batch_size, data.workers)
+    settings = LoaderSettings(seed, split, train.batch_size, train.micro_batch_limit, data.workers)
     settings = settings._replace(spawns=_spawns_workers(data))
     if not train.micro_batch_tokens:
         return settings

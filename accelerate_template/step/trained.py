@@ -24,6 +24,7 @@ from ..model.modules import frozen_checksum, frozen_tensors, get_param_count, na
 from ..model.tensor_files import read_like
 from ..model.weights import load_weights, read_weights, require_no_misfits, save_model, write_weights
 from ..ranks import is_main_process
+from ..remote import fetch
 from ..store.checkpoint import (
     BEST,
     LATEST,
@@ -34,8 +35,9 @@ from ..store.checkpoint import (
     require_intact,
     run_of,
 )
-from ..store.folder import REFERENCE
 from ..store.records import Json, damaged_weights, read_json, read_run, read_task_record
+from ..store.states import REFERENCE
+from ..store.storage import open_run, storage_of
 from ..store.upgrade import holds_whole_task, upgrade_summary
 from ..task import RunInfo, Task, build_task, overrides
 from .evaluation_weights import evaluation_weights
@@ -64,6 +66,7 @@ def save_final_weights(
         with ema.applied():
             save_model(task.exported, run / "ema.safetensors")
     elif is_main_process():  # of an earlier finish, before the EMA was turned off
+        storage_of(run).remove(run / "ema.safetensors")
         (run / "ema.safetensors").unlink(missing_ok=True)
     return run_on_main(lambda: {name: sha256_of(run / name) for name in names})
 
@@ -110,7 +113,7 @@ def load_reference(task: Task, run: Path, record: Json) -> None:
 
 def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] = ()) -> Task:
     """Returns the trained task, on the CPU and in eval mode. `weights` is "final", "best", "ema" or "best-ema"."""
-    source = Path(run).expanduser()
+    source = open_run(run)
     config, record = read_run(run_of(source), list(overrides))
     require_secrets(config)
     with fork_rng():
@@ -145,7 +148,7 @@ def load_trained(task: Task, source: Path, weights: str) -> None:
     if checkpoint:
         _load_with_ramps(task, lambda strict: load_checkpoint(task, checkpoint, is_ema, strict), info, last_done)
         _load_kept(task, checkpoint)
-    elif is_ema and not (run / "ema.safetensors").exists() and task.config.ema.decay is None:
+    elif is_ema and not fetch(run / "ema.safetensors").exists() and task.config.ema.decay is None:
         raise UserError(f"{run} has no EMA: its ema.decay is null")
     else:
         _load_final(task, run, name, info, last_done)

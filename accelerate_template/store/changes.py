@@ -1,6 +1,5 @@
 """Which differences between two configs, or between their data, make another run."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from ..config.loading import flat_values
 from ..config.schema import FREE_KEYS, Config, Data, HoldOut
 from ..console import note, warn
 from ..data.parts import split_source
-from ..data.paths import data_checksum, find_files, shares_rows
+from ..data.paths import data_checksum, list_files, shares_rows
 from ..data.shards import changed_shards, facts_of
 from ..errors import UserError
 from .upgrade import data_checksums_of
@@ -56,12 +55,12 @@ def _changed_files(record: dict[str, Any]) -> list[str]:
     known = [
         facts for sample in record["examples"].values() for facts in sample.get("shards", []) if facts[2] is not None
     ]
-    now = [facts_of(name, 0) for name, *_ in known if os.path.isfile(name)]
+    now = [facts for name, *_ in known if (facts := facts_of(name, 0)).size is not None]
     return changed_shards(known, now) if known else []
 
 
 def _count_training_files(config: Config) -> int:
-    return len(find_files(split_source(config, "train")))
+    return len(list_files(split_source(config, "train")))
 
 
 def refusal_of_changes(run: Path, changes: list[str]) -> UserError:

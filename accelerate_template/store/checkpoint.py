@@ -20,6 +20,7 @@ from ..errors import UserError
 from ..files import fsync, sha256_of, write_text
 from ..model.serialize import pack, unpack
 from ..model.tensor_files import StoredTensor, TensorFile, host_copy, write_tensors
+from ..remote import fetch
 from .upgrade import FORMAT, require_known_format, upgrade_manifest, upgrade_part
 
 LATEST, BEST = "checkpoints", "best"  # the two folders of a run that hold checkpoints
@@ -54,8 +55,8 @@ def take_snapshot(state: dict[str, Any], rank: int) -> Snapshot:
 def write_shard(partial: Path, snapshot: Snapshot, shard: int) -> str:
     """Writes one rank's tensors, and returns their line of SHA256SUMS."""
     partial.mkdir(parents=True, exist_ok=True)
-    write_tensors(snapshot.tensors, partial / _shard_name(shard), {})
-    return _checksum_line(partial / _shard_name(shard))
+    write_tensors(snapshot.tensors, partial / shard_name(shard), {})
+    return _checksum_line(partial / shard_name(shard))
 
 
 def write_manifest(partial: Path, snapshot: Snapshot, shard_checksums: list[str]) -> None:
@@ -96,12 +97,12 @@ def remove(folder: Path) -> None:
 def is_intact(folder: Path, rank: int = 0, world_size: int = 1) -> bool:
     """Tells whether the files have their checksums. Several ranks can each check a share of them."""
     try:
-        lines = (folder / SUMS).read_text(errors="replace").splitlines(keepends=True)
-        shards = upgrade_manifest(json.loads((folder / STATE).read_bytes()))["shards"]
+        lines = fetch(folder / SUMS).read_text(errors="replace").splitlines(keepends=True)
+        shards = upgrade_manifest(json.loads(fetch(folder / STATE).read_bytes()))["shards"]
         if len(lines) != 1 + shards:
             return False
-        own = list(zip(lines, [STATE, *map(_shard_name, range(shards))], strict=True))[rank::world_size]
-        return all(line == _checksum_line(folder / name) for line, name in own)
+        own = list(zip(lines, [STATE, *map(shard_name, range(shards))], strict=True))[rank::world_size]
+        return all(line == _checksum_line(fetch(folder / name)) for line, name in own)
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return False
 
@@ -111,9 +112,9 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = upgrade_manifest(json.loads((folder / STATE).read_text()))
+        self.manifest = upgrade_manifest(json.loads(fetch(folder / STATE).read_text()))
         require_known_format(self.manifest, folder)
-        self.files = [TensorFile(folder / _shard_name(shard)) for shard in range(self.manifest["shards"])]
+        self.files = [TensorFile(folder / shard_name(shard)) for shard in range(self.manifest["shards"])]
 
     def keep_open(self) -> "Checkpoint":
         """Lets it be read even if its run, which may be live, deletes it meanwhile."""
@@ -159,7 +160,7 @@ def require_intact(checkpoint: Path, key: str) -> None:
         raise UserError(f"{key}: {checkpoint} is damaged")
 
 
-def _shard_name(shard: int) -> str:
+def shard_name(shard: int) -> str:
     return f"tensors-{shard}.safetensors" if shard else "tensors.safetensors"
 
 

@@ -18,8 +18,10 @@ from ..distributed.rendezvous import Job, barrier, run_on_main
 from ..errors import RunError
 from ..files import atomic_write, fsync
 from ..ranks import get_rank
+from ..remote import fetch
 from . import checkpoint
-from .checkpoint import BEST, KEEP, LATEST, ORDERS, STATE, Snapshot, list_checkpoints, step_of
+from .checkpoint import BEST, KEEP, LATEST, ORDERS, STATE, Snapshot, list_checkpoints, shard_name, step_of
+from .storage import Storage
 
 
 class Checkpointer:
@@ -30,13 +32,15 @@ class Checkpointer:
 
     def __init__(
         self,
-        run: Path,
+        storage: Storage,
         get_state: Callable[[], dict[str, Any]],
         keep: int,
         keep_every: int | None = None,
         check_folder: Callable[[], None] = lambda: None,
+        is_sender: bool = False,
     ) -> None:
-        self.run, self.get_state, self.check_folder = run, get_state, check_folder
+        self.storage, self.run, self.get_state, self.check_folder = storage, storage.run, get_state, check_folder
+        self.is_sender = is_sender  # of the other files on this machine
         self.keep, self.keep_every = {LATEST: keep, BEST: 1}, keep_every
         self.get_orders: Callable[[], dict[str, np.ndarray]] = dict
         self._orders: dict[str, np.ndarray] = {}  # that the checkpoint which is being written names
@@ -79,11 +83,14 @@ class Checkpointer:
     def _write(self, step: int, kinds: list[str], snapshot: Snapshot, rank: int, key: str, prune: bool) -> None:
         *copies, folder = [self.run / kind / f"step-{step}" for kind in kinds]
         partial = folder.with_name(f".partial-{folder.name}-{self._launch}")
+        if rank and self.is_sender:
+            self.storage.send()
         if rank >= snapshot.shards:
             return
         try:
             self.check_folder()
             checksums = [checkpoint.write_shard(partial, snapshot, rank)]
+            self.storage.send_shard(partial / shard_name(rank), [folder, *copies])
             if snapshot.shards > 1 and (job := Job.current):
                 job.store.set(f"{key}/{rank}", checksums[0])  # our last touch, as rank 0 may now rename the folder
                 checksums += [
@@ -104,25 +111,32 @@ class Checkpointer:
 
     def _write_orders(self) -> None:
         for name, order in self._orders.items():
-            if not (file := self.run / ORDERS / name).exists():
+            if (file := self.run / ORDERS / name) not in self.storage.glob(f"{ORDERS}/*"):
                 file.parent.mkdir(exist_ok=True)
                 with atomic_write(file) as partial, partial.open("wb") as content:
                     np.save(content, order)
 
     def _prune_orders(self) -> None:
-        if others := [file for file in self.run.glob(f"{ORDERS}/*.npy") if file.name not in self._orders]:
-            states = [(folder / STATE).read_text() for folder in list_checkpoints(self.run, LATEST, BEST)]
+        if others := [file for file in self.storage.glob(f"{ORDERS}/*.npy") if file.name not in self._orders]:
+            states = [fetch(folder / STATE).read_text() for folder in list_checkpoints(self.run, LATEST, BEST)]
             for file in others:
                 if not any(file.name in state for state in states):
-                    file.unlink()
+                    self.storage.remove(file)
+                    file.unlink(missing_ok=True)
 
     def _commit(self, partial: Path, copies: list[Path], folder: Path) -> None:
         self.check_folder()
-        fsync(self.run / "metrics.jsonl")  # its lines up to this step are never written again
+        if (log := self.run / "metrics.jsonl").exists():  # on another machine it need not
+            fsync(log)  # its lines up to this step are never written again
+        self.storage.send()
         for copy in copies:
-            checkpoint.commit(checkpoint.duplicate(partial, copy.with_name(partial.name)), copy)
+            self.commit(checkpoint.duplicate(partial, copy.with_name(partial.name)), copy)
         if folder.parent.name == LATEST and self.keep_every and step_of(folder) % self.keep_every == 0:
             (partial / KEEP).touch()
+        self.commit(partial, folder)
+
+    def commit(self, partial: Path, folder: Path) -> None:
+        self.storage.commit(partial, folder)
         checkpoint.commit(partial, folder)
 
     def _prune(self, kind: str, step: int) -> None:
@@ -130,10 +144,12 @@ class Checkpointer:
         for old in earlier[self.keep[kind] :]:
             if old not in self._spared and not os.path.exists(old / KEEP):
                 try:
+                    self.storage.remove(old)
                     checkpoint.remove(old)
                 except OSError as error:
                     self._spared.add(old)
                     warn(f"cannot remove the old checkpoint {old}: {error.strerror or error}")
+        self.storage.remove_leftovers(kind, step)
         for leftover in (self.run / kind).glob(".partial-*"):
             if not leftover.name.endswith(self._launch):  # a rank may be saving after a fault
                 shutil.rmtree(leftover, ignore_errors=True)

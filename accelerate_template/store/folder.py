@@ -2,35 +2,30 @@
 
 import itertools
 import os
+import secrets
 import shutil
 import time
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
 
 from ..config.loading import stored_settings
 from ..config.schema import Config, HoldOut
 from ..console import note, warn
 from ..data.paths import mode_of_data
-from ..distributed.rendezvous import run_on_each, run_on_main
+from ..distributed.rendezvous import FAREWELL, attempt, barrier, run_on_each, run_on_main
 from ..errors import RunError, UserError
-from ..project import is_run
 from ..ranks import get_rank, get_world_size, is_main_process
-from .changes import current_checksums, data_checksums, inherited_hold_out, list_changes, refusal_of_changes
-from .checkpoint import BEST, LATEST, is_checkpoint, is_intact, list_checkpoints, require_intact, run_of, step_of
+from ..remote import as_url, leave_scratch, local_path, name_of, scratch, url_of
+from .changes import current_checksums, data_checksums, inherited_hold_out, list_changes
+from .checkpoint import BEST, LATEST, is_intact, list_checkpoints, require_intact, run_of, step_of
+from .lease import Lease
 from .lock import LOCK, FolderLock
-from .records import Json, damaged_weights, read_json, read_run, read_task_record, save_config, write_json
+from .records import Json, read_json, read_run, read_task_record, save_config, write_json
+from .states import ADDED_TO, WRITTEN, State, state_of_folder
+from .storage import Bucket, Storage, open_run
 
-State = Literal["new", "unfinished", "changed", "finished"]
-REFERENCE = "reference.safetensors"
-# What a run replaces or deletes, and the folders in which it only adds to what is there.
-WRITTEN = f"""
-config.yaml task.json metrics.jsonl summary.json launches.jsonl evaluations.jsonl trace.json {REFERENCE}
-checkpoints best orders model.safetensors ema.safetensors pretrained media/**/step-* tensorboard/*/events.out.*
-""".split()
-ADDED_TO = ["code", "media", "tensorboard", "wandb"]
 _runs_in_this_process = itertools.count(1)
 
 
@@ -49,31 +44,65 @@ class RunFolder:
         self.config, self._link = config, _restart_link()
         self.data: dict[str, str] = {}  # the checksums, once the task has shown which of its data it streams
         self.streamed: list[str] = []
+        self._token = run_on_main(lambda: secrets.token_hex(8))  # of this launch
+        has_url = any(map(as_url, [config.run.dir, config.run.branch_from, config.train.init_from]))
+        self._copies = scratch(self._token) if has_url else None
+        self._lock: FolderLock | None = None
+        self._lease: Lease | None = None
+        try:
+            self._open()
+        except BaseException:
+            self.release()
+            self.close()
+            raise
+
+    def _open(self) -> None:
+        config = self.config
         name, state = run_on_main(self._inspect)
-        self.path, self.is_named = Path(name), bool(name)
+        self.path, self.is_named = local_path(name, self._copies), bool(name)
+        self.storage = self._open_storage(state)
         self.exists, self.has_changed = state != "new", state == "changed"
         self.is_finished = state == "finished" and not config.run.replay
         self.saved = read_task_record(self.path) if self.exists else {}
         self.checkpoint: Path | None = None  # the run's own, to go on from
         self.branch: Path | None = None  # another run's, to go on from
         self.changes: list[str] = []  # from the settings and the data that `start` was trained with
-        self._lock: FolderLock | None = None
         self._names_before: set[str] | None = None  # in a folder that was there, but held no run
         if config.run.replay:
             self._find_start_of_replay(config.run.replay)
             self.changes = run_on_main(self._list_changes)
             return
         if self.exists and not self.is_finished:
-            self._lock = FolderLock(self.path)
-            try:
-                self.checkpoint = self._find_checkpoint()
-            except UserError:
-                self.release()
-                raise
+            self._lock = None if self._lease else FolderLock(self.path)
+            self.checkpoint = self._find_checkpoint()
         if config.run.branch_from and not (self.checkpoint or self.is_finished or config.train.overfit):
-            self.branch = Path(config.run.branch_from).expanduser()
+            self.branch = self._open_other(config.run.branch_from)
             run_on_main(partial(require_intact, self.branch, "run.branch_from"))
         self.changes = run_on_main(self._list_changes)
+
+    def _open_storage(self, state: State) -> Storage:
+        """On each machine, the first process fetches and sends for all."""
+        self.is_sender = is_main_process()
+        if not url_of(self.path):
+            return Storage(self.path)
+        is_read_only = state == "finished" or self.config.run.replay
+        self._lease = self._lease or (None if is_read_only else Lease(self.path, self._token))
+        bucket = Bucket(self.path, self._lease)
+        bucket.open()
+        with suppress(FileExistsError):
+            (scratch(self._token) / "sender").touch(exist_ok=is_main_process())
+            self.is_sender = True
+        if self.is_sender and not is_read_only:
+            bucket.fetch_for_training(is_main_process())
+        barrier()
+        return bucket
+
+    def _open_other(self, name: str) -> Path:
+        return open_run(name, self._copies)
+
+    @cached_property
+    def init_from(self) -> Path | None:
+        return self._open_other(self.config.train.init_from) if self.config.train.init_from else None
 
     @property
     def start(self) -> Path | None:
@@ -85,9 +114,9 @@ class RunFolder:
         """The task.json of the run that the weights will come from, if any."""
         if self.checkpoint:
             return self.saved
-        if not (path := self.branch or self.config.train.init_from):
+        if not (path := self.branch or self.init_from):
             return {}
-        return read_run(run_of(Path(path).expanduser()))[1]
+        return read_run(run_of(path))[1]
 
     def _list_changes(self) -> list[str]:
         if not (self.branch or self.has_changed):
@@ -102,9 +131,9 @@ class RunFolder:
     def hold_out(self) -> HoldOut:
         """That of the run, or of the one that its weights will come from. Collective."""
         is_own = self.checkpoint or self.is_finished or self.config.run.replay
-        if not (path := self.path if is_own else self.branch or self.config.train.init_from):
+        if not (path := self.path if is_own else self.branch or self.init_from):
             return self.config.hold_out
-        before, record = read_run(run_of(Path(path).expanduser()))
+        before, record = read_run(run_of(path))
         if is_own and not self.has_changed:
             return before.hold_out
 
@@ -131,32 +160,56 @@ class RunFolder:
     @property
     def origin(self) -> str | None:
         """The checkpoint that this run is a branch of."""
-        return str(self.branch.resolve()) if self.branch else self.saved.get("branched_from")
+        return name_of(self.branch) if self.branch else self.saved.get("branched_from")
 
     def begin(self, assets: Json, **facts: object) -> None:
         """Makes the folder if it is new, and writes task.json and config.yaml. Collective."""
         if not self.exists:
             try:
                 self.path = self.path if self.is_named else create_run_dir()
+                self.storage.run = self.path
                 run_on_main(self._make)
+                if self._lease:
+                    self.path.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise UserError(f"run.dir: cannot make {error.filename}: {error.strerror}") from None
-            self._lock = FolderLock(self.path)
+            self._lock = None if self._lease else FolderLock(self.path)
         if not is_main_process():
             return
         if not self.exists and (self.path / "config.yaml").exists():
             raise UserError(f"another launch began a run in {self.path} just now")
-        if self._link and self._link.resolve() != self.path.resolve():
+        if self._link and self._link.resolve() != (target := self._link_target()).resolve():
             self._link.parent.mkdir(parents=True, exist_ok=True)
             self._link.unlink(missing_ok=True)
-            self._link.symlink_to(self.path.resolve())
+            self._link.symlink_to(target.resolve())
         self.write_json("task.json", {"data": self.data, "streamed": self.streamed, "assets": assets, **facts})
         saved = self.config.model_dump(mode="json")
         saved["run"]["allow_changes"] = False  # consent is for one launch
         save_config(saved, self.path)
 
+    def _link_target(self) -> Path:
+        """A copy is gone when the launch ends, and slurm/train.sbatch looks at the summary after that."""
+        return self._link.with_name(f"{self._link.name}-summary") if self._link and self._lease else self.path
+
+    def write_summary(self, summary: Json) -> None:
+        self.write_json("summary.json", summary)
+        if (target := self._link_target()) != self.path:
+            target.mkdir(exist_ok=True)
+            write_json(target / "summary.json", summary)
+
+    def send(self, *names: str) -> None:
+        """Sends these files to a bucket, or else all that have changed on any machine. Collective."""
+        if self._lease and not names:
+            if self.is_sender and not is_main_process():
+                self.storage.send()
+            barrier()
+        if self._lease:
+            run_on_main(lambda: self.storage.send(*names))
+
     def check(self) -> None:
         """Raises if the path no longer leads to the folder that was locked. Call it before writing."""
+        if self._lease:
+            self._lease.check()
         if self._lock and not self._lock.is_in_place():
             advice = "To continue, give its new place as run.dir"
             raise RunError(f"{self.path} was moved or deleted, so this launch ends. {advice}")
@@ -168,6 +221,10 @@ class RunFolder:
     def discard(self) -> None:
         """Takes back `begin`, for a new run that turned out to be a mistake before it had a result."""
         self.check()
+        if self._lease:
+            for name in ("summary.json", "config.yaml", "task.json"):  # nothing else is sent before a checkpoint
+                self.storage.remove(self.path / name)
+            self._lease.release(remove=True)
         for path in [path for pattern in [*WRITTEN, *ADDED_TO, LOCK] for path in self.path.glob(pattern)]:
             if path.name not in (self._names_before or ()):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -179,21 +236,38 @@ class RunFolder:
         if self._lock:
             self._lock.release()
 
+    def close(self) -> None:
+        """Gives up a bucket's lease, and the local copies. Nothing can be sent after that."""
+        if self._lease:
+            attempt(self._lease.release, FAREWELL * 2)  # or else it runs out
+        if self._copies:
+            leave_scratch(self._copies)
+
     def _inspect(self) -> tuple[str, State]:
         name = self.config.run.dir or (str(self._link.resolve()) if self._link and self._link.exists() else "")
         if not name or self.config.train.overfit:
             return "", "new"
-        path = Path(name).expanduser()
+        if as_url(name):
+            return name, self._claim(name)
+        path = local_path(name)
         try:
             return str(path), state_of_folder(path, self.config)
         except OSError as error:
             raise UserError(f"run.dir: cannot use {path}: {error.strerror}") from None
 
+    def _claim(self, url: str) -> State:
+        (scratch(self._token) / "sender").touch()
+        if (state := state_of_folder(open_run(url), self.config)) == "finished" or self.config.run.replay:
+            return state
+        self._lease = Lease(local_path(url, self._copies), self._token)
+        self._lease.acquire()
+        return state_of_folder(open_run(url), self.config)  # the last launch may have gone on meanwhile
+
     def _make(self) -> None:
         if self.is_named and self.path.is_dir():
             self._names_before = set(os.listdir(self.path))
         self.path.mkdir(parents=True, exist_ok=True)
-        if (mode := mode_of_data(self.config.data.path, self.config.data.val_path)) != 0o777:
+        if not self._lease and (mode := mode_of_data(self.config.data.path, self.config.data.val_path)) != 0o777:
             with suppress(PermissionError):  # it is someone else's folder
                 self.path.chmod(self.path.stat().st_mode & (mode | 0o7000))  # as the run quotes its data
 
@@ -204,11 +278,13 @@ class RunFolder:
         if folders and not newest:
             advice = "Restore one, or choose another run.dir to start again"
             raise UserError(f"every checkpoint of {self.path} is damaged. {advice}")
-        run_on_main(lambda: _set_aside(folders[: folders.index(newest)]) if newest else self._require_no_result())
+        run_on_main(
+            lambda: _set_aside(self.storage, folders[: folders.index(newest)]) if newest else self._require_no_result()
+        )
         return newest
 
     def _require_no_result(self) -> None:
-        has_weights = (self.path / "model.safetensors").exists()
+        has_weights = bool(self.storage.glob("model.safetensors"))
         if has_weights or read_json(self.path / "summary.json").get("status") in ("stopped", "finished"):
             advice = f"start a new run with train.init_from={self.path}" if has_weights else "choose another run.dir"
             raise UserError(f"{self.path} has no checkpoint to continue: {advice}")
@@ -219,8 +295,8 @@ class RunFolder:
         self.checkpoint = _first_intact([folder for folder in self._list_checkpoints() if step_of(folder) < step])
         if not self.checkpoint and (origin := self.origin):
             if step <= step_of(Path(origin)):
-                raise UserError(f"step {step} is from before this branch: replay it in {run_of(Path(origin))}")
-            self.branch = Path(origin)
+                raise UserError(f"step {step} is from before this branch: replay it in {run_of(local_path(origin))}")
+            self.branch = self._open_other(origin)
             run_on_main(partial(require_intact, self.branch, "run.replay"))
 
     def _list_checkpoints(self) -> list[Path]:
@@ -235,11 +311,12 @@ def _first_intact(folders: list[Path]) -> Path | None:
     return None
 
 
-def _set_aside(damaged: list[Path]) -> None:
+def _set_aside(storage: Storage, damaged: list[Path]) -> None:
     for folder in damaged:
         warn(f"{folder} is damaged, so the run continues from before it")
         try:
-            folder.rename(folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
+            storage.remove(folder, keep_as=(aside := folder.with_name(f"damaged-{folder.name}-{time.time_ns()}")))
+            folder.rename(aside)
         except OSError as error:
             warn(f"cannot set {folder} aside: {error.strerror}")
 
@@ -254,34 +331,6 @@ def _restart_link() -> Path | None:
         return Path(name + suffix)
     attempt = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # JOB/attempt_N/RANK/error.json
     return attempt.parents[2] / f"run{suffix}" if attempt.parent.parent.name.startswith("attempt_") else None
-
-
-def state_of_folder(path: Path, config: Config) -> State:
-    """Tells what a folder holds for this config. Raises if it holds something else."""
-    if is_checkpoint(path) and is_run(run := run_of(path)):
-        raise UserError(f"run.dir: {path} is a checkpoint. Continue by run.dir={run}, or give it as run.branch_from")
-    if not is_run(path):
-        found = [file for pattern in WRITTEN for file in path.glob(pattern)] if os.path.isdir(path) else []
-        if "assets" in read_json(path / "task.json"):  # of a launch that was killed before its next file
-            found.remove(path / "task.json")
-        if found:
-            raise UserError(f"run.dir: {path} is not a run, and a run would overwrite its {found[0].relative_to(path)}")
-        return "new"
-    before, record = read_run(path)
-    if config.run.branch_from and config.run.branch_from != before.run.branch_from:
-        origin = str(Path(config.run.branch_from).expanduser().resolve())
-        if origin != record["branched_from"]:
-            raise UserError(f"run.branch_from starts a new run, but {path} holds another: choose a new run.dir")
-    changes = list_changes(before, config, record)
-    if changes and not config.run.allow_changes:
-        raise refusal_of_changes(path, changes)
-    if changes:
-        return "changed"
-    if (summary := read_json(path / "summary.json")).get("status") != "finished" or config.run.replay:
-        return "unfinished"
-    if damaged := damaged_weights(path, summary):
-        warn(f"{damaged[0]} is missing or damaged, so it is written again from the last checkpoint")
-    return "unfinished" if damaged else "finished"
 
 
 def create_run_dir(root: str | Path = "runs", name: str = "") -> Path:

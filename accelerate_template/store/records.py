@@ -14,6 +14,7 @@ from ..files import sha256_of, strict_json, write_text
 from ..project import project_root
 from ..ranks import is_main_process
 from ..redaction import hide_setting
+from ..remote import fetch, listing, url_of
 from .upgrade import FORMAT, require_known_format, upgrade_setting, upgrade_summary, upgrade_task_record
 
 Json = dict[str, Any]
@@ -65,6 +66,16 @@ def read_run(run: Path, overrides: list[str] | None = None) -> tuple[Config, Jso
     return resolve_config(layers).with_hold_out(stored_hold_out(run, record)), record
 
 
+def with_remembered_size(config: Config, run: Path) -> Config:
+    """Replaces train.micro_batch_size=auto by the size that the run has halved it to, if it has."""
+    size = config.train.micro_batch_size == "auto" and read_json(run / "summary.json").get("micro_batch_size")
+    return (
+        config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_size": size})})
+        if size
+        else config
+    )
+
+
 def stored_hold_out(run: Path, record: Json) -> HoldOut:
     if record["format"] >= 4:
         return HoldOut(**record["hold_out"])
@@ -75,5 +86,7 @@ def stored_hold_out(run: Path, record: Json) -> HoldOut:
 def damaged_weights(run: Path, summary: Json, *names: str) -> list[Path]:
     """Returns those of a finished run's files of weights, or of the named ones, that are not as it wrote them."""
     checksums = upgrade_summary(summary, None)["checksums"]
+    if url_of(run) and not names:  # which is not worth their download
+        return [run / name for name in checksums if not listing(run / name)]
     files = {run / name: known for name, known in checksums.items() if name in (names or checksums)}
-    return [file for file, known in files.items() if not file.is_file() or (known and sha256_of(file) != known)]
+    return [file for file, known in files.items() if not fetch(file).is_file() or (known and sha256_of(file) != known)]

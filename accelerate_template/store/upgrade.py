@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ..config.schema import Data
 from ..config.yaml import parse_scalar
 from ..data.cache import cached_until_touched
-from ..data.paths import HAS_READERS, files_checksum, find_files, hub_reader
+from ..data.paths import HAS_READERS, files_checksum, hub_reader, list_files
 from ..errors import UserError
 from ..files import digest, sha256_of
 from ..model.ddp import EARLIER_RELEASE
@@ -105,7 +105,7 @@ def data_checksums_of(record: dict[str, Any], data: Data, now: dict[str, str]) -
 
 def _format_1_checksums(path: str, is_streamed: bool) -> list[str]:
     """Format 1 took a folder's files of one known kind, or else all, and of the Hub the commit and not the content."""
-    files, hub = find_files(path), hub_reader() if HAS_READERS else None
+    files, hub = list_files(path), hub_reader() if HAS_READERS else None
     if hub and not files:
         return [hub.open_dataset(path, is_streamed)._fingerprint] if not is_streamed else []
     found = [cached_until_touched(files, "0.1", lambda: digest([sha256_of(file) for file in files]))]

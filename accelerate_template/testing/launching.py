@@ -29,13 +29,7 @@ ROOT, LIBRARY = project_root(), "accelerate_template"
 BIN = Path(sys.executable).parent
 HAS_GPU = torch.cuda.device_count() > 0  # `is_available` would start CUDA, which does not survive a fork
 TIMED = ("speed/", "train_seconds", "memory/")  # the log's keys that differ between equal runs
-DERIVED = {
-    "examples",
-    "items",
-    "grad_norm_max",
-    "grad_norm_max_step",
-    "clip_share",
-}  # from grad_norm; earlier releases lack them
+DERIVED = {"examples", "items", "grad_norm_max", "grad_norm_max_step", "clip_share"}  # earlier releases lack them
 BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
 # Each process on the CPU is forked from one that has done the slow imports.
 SERVER = multiprocessing.get_context("forkserver")
@@ -50,6 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
     scratch = tempfile.mkdtemp(prefix="tests-")
     config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
     os.environ.update(OMP_NUM_THREADS="1", HF_DATASETS_CACHE=scratch, HF_HUB_OFFLINE="1")
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
     os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", WANDB_BASE_URL="http://127.0.0.1:9")
     os.environ.update(
         WANDB_CONFIG_DIR=scratch, WANDB_CACHE_DIR=scratch, NETRC=f"{scratch}/netrc", XDG_STATE_HOME=scratch

@@ -23,8 +23,10 @@ from ..errors import UserError, did_you_mean
 from ..log.display import is_score
 from ..log.launches import code_of
 from ..log.logger import parse_row
+from ..remote import MARK, as_url, fetch, name_of
 from ..step.best import higher_is_better
 from ..store.records import read_json
+from ..store.storage import open_runs
 
 POINTS = 300  # of a curve
 SPIKY = [re.compile(key + rb'": (-?\d[\d.e+-]*)') for key in (rb"/loss", rb'"grad_norm_max(?:/[^"]*)?')]
@@ -74,7 +76,7 @@ class Record:
 
     def _lines(self, name: str) -> list[bytes]:
         try:
-            return (self.folder / name).read_bytes().split(b"\n")
+            return fetch(self.folder / name).read_bytes().split(b"\n")
         except OSError:
             return []
 
@@ -89,14 +91,15 @@ def _spikes(lines: list[bytes]) -> Iterator[bytes]:
             yield lines[start + int(np.argmax(values[start : start + stride]))]
 
 
-def find_runs(paths: list[Path]) -> list[Record]:
+def find_runs(paths: Sequence[str | Path]) -> list[Record]:
     folders: dict[Path, None] = {}
     for path in paths:
-        if not (found := list(_run_folders(path.expanduser(), set()))):
-            raise UserError(f"{path} holds no run")
+        if not (found := list(_run_folders(open_runs(path), set()))):
+            raise UserError(f"{as_url(path) or path} holds no run")
         folders |= dict.fromkeys(folder.resolve() for folder in found)
     root = os.path.commonpath([folder.parent for folder in folders])
-    return [_read(folder, str(folder.relative_to(root))) for folder in folders]
+    names = {folder: str(folder.relative_to(root)) for folder in folders}
+    return [_read(folder, name_of(folder) if MARK in name else name) for folder, name in names.items()]
 
 
 def _run_folders(path: Path, seen: set[str]) -> Iterator[Path]:

@@ -34,7 +34,8 @@ from ..step.splits import open_splits
 from ..step.trained import call_export, load_task, load_trained, set_attributes_from_data
 from ..store.changes import data_checksums
 from ..store.checkpoint import is_checkpoint, run_of
-from ..store.records import Json, read_json, read_run
+from ..store.records import Json, read_json, read_run, with_remembered_size
+from ..store.storage import open_run, storage_of
 from ..store.upgrade import FORMAT
 
 
@@ -42,10 +43,11 @@ def evaluate_run(
     run: str | Path, weights: str = "final", split: str | None = None, overrides: Sequence[str] = ()
 ) -> dict[str, float]:
     """Returns the scores on a split, by default the run's first. An override of data.path gives that split's data."""
-    source = Path(run).expanduser()
+    source = open_run(run)
     run, path_key = run_of(source), "data.test_path" if split == "test" else "data.val_path"
     overrides = [re.sub(r"^data\.path=", f"{path_key}=", override) for override in overrides]
     config, record = read_run(run, overrides)
+    config = with_remembered_size(config, run)
     require_secrets(config)
     split = split or (config.eval.splits or ["val"])[0]
     if has_new_data := any(override.startswith("data.val_path=") for override in overrides) and config.data.val_path:
@@ -93,6 +95,8 @@ def evaluate_run(
     wandb = WandbTracker(config, run, "eval")
     wandb.log(scores)
     wandb.finish()
+    if is_main_process():
+        _send_evaluation(run)
     return scores
 
 
@@ -145,6 +149,13 @@ def _record_evaluation(run: Path, line: Json) -> None:
             file.write(strict_json(line) + "\n")
     except OSError as error:
         warn(f"report.py will not show these scores, as {error.filename} cannot be written: {error.strerror}")
+
+
+def _send_evaluation(run: Path) -> None:
+    try:
+        storage_of(run).send()
+    except UserError as error:  # the bucket may be someone else's
+        warn(f"report.py will not show these scores: {error}")
 
 
 def predict_run(

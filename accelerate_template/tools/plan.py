@@ -63,7 +63,7 @@ def plan_run(config: Config, processes: int = 1, card_gib: float = 80) -> dict[s
 
 def sketch_task(config: Config, processes: int) -> Sketch:
     layout, share = read_layout(config.distributed, processes), math.ceil(config.train.batch_size / processes)
-    examples = min(share, config.train.micro_batch_size or share)
+    examples = min(share, config.train.micro_batch_limit or share)
     with without_weights():
         task = build_task(config)
     begin_training(task)

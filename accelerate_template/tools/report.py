@@ -13,6 +13,7 @@ from ..errors import UserError
 from ..files import atomic_write, write_rows, write_text, writing
 from ..log.display import is_score
 from ..log.logger import find_media
+from ..remote import fetch
 from ..step.best import known_direction
 from .comparison import POINTS, Comparison, Table, as_text, find_runs
 
@@ -32,7 +33,7 @@ Curves = list[tuple[str, list[dict[str, float]]]]  # each run's colour and rows
 
 
 def compare_runs(
-    paths: list[Path],
+    paths: Sequence[str | Path],
     metric: str | None = None,
     html: Path | None = None,
     at: str | None = None,
@@ -114,7 +115,7 @@ def _media(comparison: Comparison) -> str:
         for run in runs:
             last = {key: (step, file) for step, key, file in sorted(find_media(run.folder))}
             for key, (step, file) in last.items():
-                if file.suffix == ".png":
+                if fetch(file).suffix == ".png":
                     content = f'<img alt="{escape(key)}" src="{_inline(file.read_bytes(), "png")}">'
                 else:
                     content = f"<pre>{escape(file.read_text('utf-8', 'replace'))}</pre>"

@@ -31,8 +31,10 @@ from ..log.display import format_metrics
 from ..log.launches import earlier_code
 from ..project import is_run, project_root
 from ..redaction import hide_argument, hide_setting
-from ..store.folder import state_of_folder
+from ..remote import fetch, url_of
 from ..store.records import read_json, read_run, without_secrets
+from ..store.states import state_of_folder
+from ..store.storage import open_runs, storage_of
 from ..task import build_task
 
 MAX_RUNS = 1000
@@ -85,7 +87,7 @@ def plan_sweep(files: list[str], overrides: list[str]) -> list[SweepRun]:
     configs = [load_config(files, _as_overrides(chosen)) for chosen in choices]
     if not configs[0].run.dir:
         raise UserError("a sweep needs run.dir, the folder for its runs")
-    if is_run(root := Path(configs[0].run.dir).expanduser()):
+    if is_run(root := open_runs(configs[0].run.dir, depth=1)):
         raise UserError(f"run.dir: {root} is a run, and a sweep needs a folder of its own")
     given = set(Layers([project_root() / "configs" / "default.yaml", *files], _as_overrides(choices[0])).sources)
     folders = Folders(root, configs, given)
@@ -94,10 +96,10 @@ def plan_sweep(files: list[str], overrides: list[str]) -> list[SweepRun]:
         chosen.pop("run.dir", None)
         public = dict(hide_argument(override).split("=", 1) for override in _as_overrides(chosen))
         folder = folders.choose(config, public, [key for key in chosen if len(grid[key]) > 1])
-        settings = _as_overrides(chosen | {"run.dir": str(folder)})
+        settings = _as_overrides(chosen | {"run.dir": url_of(folder) or str(folder)})
         if is_run(folder):  # whose settings stand where the defaults have changed
             config = load_config(files, settings)
-        config = config.model_copy(update={"run": config.run.model_copy(update={"dir": str(folder)})})
+        config = config.model_copy(update={"run": config.run.model_copy(update={"dir": url_of(folder) or str(folder)})})
         is_finished = state_of_folder(folder, config) == "finished"
         if not is_finished and (parts := digest([config.task, config.model, config.optim, config.data])) not in built:
             built.add(parts)
@@ -234,14 +236,15 @@ def _environments(slot: int, at_once: int, processes: int) -> list[dict[str, str
 
 def _start(job: SweepRun, environments: list[dict[str, str]]) -> list[subprocess.Popen[bytes]]:
     command = [sys.executable, str(project_root() / "train.py"), *job.arguments]
-    with _log(job).open("ab") as log:
+    with fetch(_log(job)).open("ab") as log:
         return [
             subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log) for env in environments
         ]
 
 
 def _report(job: SweepRun, exit_status: int, place: str) -> bool:
-    summary = read_json(job.folder / "summary.json")
+    storage_of(job.folder.parent).send(_log(job).name)
+    summary = read_json(open_runs(url_of(job.folder) or job.folder) / "summary.json")
     if exit_status == 0:
         status, detail = summary.get("status", "failed"), format_metrics(summary.get("metrics", {}))
     else:
@@ -262,7 +265,9 @@ def _settings_of(config: Config) -> dict[str, Any]:
 def submit_array(jobs: list[SweepRun], at_once: int | None, processes: int = 1) -> None:
     if len({tuple(secret_overrides(job.config)) for job in jobs}) > 1:
         raise UserError("--slurm: a setting that holds a secret must be the same in all runs")
-    configs = Path(tempfile.mkdtemp(prefix=".array-", dir=jobs[0].folder.parent)).resolve()
+    shared = Path("runs") if url_of(jobs[0].folder) else jobs[0].folder.parent  # where the jobs can read
+    shared.mkdir(exist_ok=True)
+    configs = Path(tempfile.mkdtemp(prefix=".array-", dir=shared)).resolve()
     for index, job in enumerate(jobs):
         (configs / f"{index}.yaml").write_text(dump_yaml(_settings_of(job.config)), encoding="utf-8")
     flags = [f"--array=0-{len(jobs) - 1}" + (f"%{at_once}" if at_once else "")]
