@@ -90,6 +90,6 @@ def test_links_lead_somewhere_and_settings_exist():
             assert (page.parent / link).exists(), (page.name, link)
         sections = "run|task|data|train|schedule|clip|ema|eval|checkpoint|log|wandb|distributed"
         code = "py|csv|json|model|assets|safetensors|update|sbatch|"
-        code += "batches|micro_batches|loss|can_update|evaluate|log`|before_step|after_step"
+        code += "batches|micro_batches|loss|can_update|grad_norm|evaluate|log`|before_step|after_step"
         named = set(re.findall(rf"[` ]((?:{sections})\.(?!{code})[a-z_\d]+)[`=]", text))
         assert named <= keys, page.name

@@ -55,6 +55,7 @@ class Loop(ABC):
         self.setup, self.parts, self.config, self.task = setup, parts, setup.config, setup.task
         self.progress, self.timer, self.window = setup.progress, parts.timer, MetricWindow()
         self.gradients = GradientAccumulator(self.task, setup.accelerator, parts.optimizers)
+        self.gradients.seeds_by_rank = setup.folder.first_format < 4
         self.model = self._wrap_model()
         in_phase = self.model if parts.optimizers[0].phase else None
         calls = CallCheck(setup, parts, in_phase, loop_code) if loop_code else None

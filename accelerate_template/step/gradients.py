@@ -67,6 +67,7 @@ class GradientAccumulator:
             self.overlap.obstacle = "phases share a parameter"
         self.guard = NonFiniteGuard(accelerator.mixed_precision == "fp16", config.train.max_bad_steps)
         self.buffers = Buffers(task)
+        self.seeds_by_rank = False  # as runs do that began before format 4
         self._codec, self._count_codec = SumsCodec(), SumsCodec()
         self._parameter_count = len(list_tensors(task, "parameters"))
         self._has_terms = overrides(task, "count_items")
@@ -110,7 +111,8 @@ class GradientAccumulator:
                 current_forward.set(self._forward)
                 if self._defers_replica_sum:
                     self.task.set_requires_all_reduce(self._is_last_micro_batch)  # type: ignore[operator]
-                self._seed(Seed.FORWARD, part.offset)
+                if not (self.seeds_by_rank and index):
+                    self._seed(Seed.FORWARD, self.rank if self.seeds_by_rank else part.offset)
                 yield part.data
                 if not self._backward_calls:
                     raise UserError("each micro-batch needs `loss = run.loss(metrics)`, and then `loss.backward()`")

@@ -25,6 +25,7 @@ from .lock import LOCK, FolderLock
 from .records import Json, read_json, read_run, read_task_record, save_config, write_json
 from .states import ADDED_TO, WRITTEN, State, state_of_folder
 from .storage import Bucket, Storage, open_run
+from .upgrade import FORMAT
 
 _runs_in_this_process = itertools.count(1)
 
@@ -149,6 +150,12 @@ class RunFolder:
         self.data = run_on_main(lambda: current_checksums(self.config.data, self.streamed))
 
     @property
+    def first_format(self) -> int:
+        """That of the release under which the run, or the one that it is a branch of, began."""
+        record = self.source if self.start else self.saved if self.config.run.replay else {}
+        return record.get("first_format", FORMAT)
+
+    @property
     def has_moved_data(self) -> bool:
         stored, data = stored_settings(self.path), self.config.data
         return (stored["data.path"], stored["data.val_path"]) != (data.path, data.val_path)
@@ -182,7 +189,8 @@ class RunFolder:
             self._link.parent.mkdir(parents=True, exist_ok=True)
             self._link.unlink(missing_ok=True)
             self._link.symlink_to(target.resolve())
-        self.write_json("task.json", {"data": self.data, "streamed": self.streamed, "assets": assets, **facts})
+        own = {"first_format": self.first_format, "data": self.data, "streamed": self.streamed}
+        self.write_json("task.json", own | {"assets": assets, **facts})
         saved = self.config.model_dump(mode="json")
         saved["run"]["allow_changes"] = False  # consent is for one launch
         save_config(saved, self.path)

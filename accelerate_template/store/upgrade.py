@@ -76,7 +76,11 @@ def upgrade_optimizer(saved: dict[str, Any], optimizer: Optimizer, frozen_ids: s
 def upgrade_task_record(record: dict[str, Any]) -> dict[str, Any]:
     """Takes a task.json. In format 1, data was drawn from the model's seed."""
     defaults = {"seeds_data": False, "draws_data": False, "data_sets_attributes": False, "examples": {}}
-    return defaults | {"frozen": None, "reference": None, "branched_from": None, "streamed": []} | record
+    return (
+        defaults
+        | {"frozen": None, "reference": None, "branched_from": None, "streamed": [], "first_format": record["format"]}
+        | record
+    )
 
 
 def upgrade_summary(summary: dict[str, Any], steps: int | None) -> dict[str, Any]:

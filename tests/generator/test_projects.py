@@ -72,6 +72,7 @@ def test_a_project_is_clean_and_trains(examples, shared_repository, run, tmp_pat
     about = tomllib.loads(files["pyproject.toml"])["project"]
     assert (about["authors"], about["description"]) == ([{"name": odd}], odd)
     assert (odd in files.get("LICENSE", "")) == ("license" in about) == (examples != "all")
+    files["docs/streaming.md"] = re.sub("pyarrow|pillow", "", files["docs/streaming.md"])  # which its recipes install
     traces = re.findall(
         r"(?i)byol|fine-?tun|speedrun|transformers|pillow|muon|gpt|gymnasium|\blm\b", "".join(files.values())
     )

@@ -92,4 +92,4 @@ def test_only_the_named_splits_are_fetched_and_only_their_content_counts(hub, ru
     launch(run, f"lab/flats@validation#{FIRST}").ok()
     assert summary(run)["step"] == 4
     launch(tmp_path / "other", "lab/flats").ok()
-    assert summary(tmp_path / "other")["val_count"] == 7
+    assert summary(tmp_path / "other")["val_count"] == 8  # the third commit's validation part
