@@ -17,11 +17,24 @@ speedrun = speedrun_long = lm
 
 
 def byol(folder):
-    return ["train.batch_size=16", "task.probe_examples=100", "model.widths=[4,8]", "task.features=16"]
+    return [
+        "train.batch_size=16",
+        "task.probe_examples=100",
+        "model.widths=[4,8]",
+        "task.features=16",
+        "eval.batch_size=128",
+    ]
 
 
 def flow(folder):
-    return ["train.batch_size=10", "model.width=8", "task.size=7", "task.samples=2", "task.sampling_steps=2"]
+    return [
+        "train.batch_size=10",
+        "model.width=8",
+        "task.size=7",
+        "task.samples=2",
+        "task.sampling_steps=2",
+        "eval.batch_size=128",
+    ]
 
 
 def sac(folder):

@@ -13,6 +13,13 @@ from tests.support.releases import something_to_predict
 from accelerate_template import set_seed
 
 FEW = ["train.steps=6", "log.every=3", "eval.every=3", "train.precision=fp32"]
+# The pretended device runs each operation through Python, so the fewer batches and tokens the better.
+SMALL = {
+    "image": ["eval.max_examples=20", "task.size=10"],
+    "byol": ["eval.max_examples=20", "task.size=10"],
+    "lm": ["eval.batch_size=400", "model.depth=1"],
+    "finetune": ["task.samples=1", "task.sample_length=3", "task.answer_length=3", "eval.batch_size=400"],
+}
 
 
 def on_device(*words, **options):
@@ -23,7 +30,7 @@ def on_device(*words, **options):
 @pytest.mark.parametrize("config", ["default", "image", "byol", "lm", "finetune", "sac", "flow", "dpo", "grpo", "ppo"])
 def test_an_example_trains_resumes_exports_and_is_used_on_the_device(config, run, tmp_path):
     settings = [f"--config=configs/{config}.yaml", *getattr(stand_ins, config, stand_ins.default)(tmp_path), *FEW]
-    settings += ["eval.max_examples=20", "task.size=10"] if config in ("image", "byol") else []
+    settings += SMALL.get(config, [])
     for limit in ("0.001", "null"):
         result = on_device("train.py", *settings, f"run.dir={run}", f"run.time_limit={limit}").ok()
     assert "device      pretend" in result.out

@@ -145,7 +145,7 @@ class Loader(Fetcher):
         self.lockstep = Lockstep(settings.max_bad_examples)
         self.waited = 0.0  # seconds
 
-    @property
+    @functools.cached_property
     def calls_task(self) -> bool:
         """Whether the data may use the task as it is by then, change it, and make collectives."""
         return isinstance(self.dataset, Feed | RolloutFeed)

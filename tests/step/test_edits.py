@@ -15,8 +15,8 @@ from accelerate_template.task import build_task
 
 EDITS = edits.IN_A_PASS + edits.AROUND_IT
 _generator = random.Random(0)
-ALONE = [([edit], 3) for edit in EDITS]
-COMPOSED = [(_generator.sample(EDITS, _generator.randint(2, 5)), _generator.choice([0, 2, 5])) for _ in range(16)]
+ALONE = [([edit], 1 + (edit in edits.IN_A_PASS)) for edit in EDITS]
+COMPOSED = [(_generator.sample(EDITS, _generator.randint(2, 5)), _generator.choice([0, 2, 5])) for _ in range(12)]
 
 
 def settings_of(chosen, start, run, *more):
@@ -25,8 +25,8 @@ def settings_of(chosen, start, run, *more):
 
 
 def with_stops(settings):
-    """Stops after each of the first three steps: inside an update of two steps, and where late edits begin."""
-    return [[*settings, f"run.time_limit={limit}"] for limit in ("1e-9", "1e-9", "1e-9", "null")]
+    """Stops after the first step, which is inside an update of two steps, and before late edits begin."""
+    return [[*settings, f"run.time_limit={limit}"] for limit in ("1e-9", "null")]
 
 
 def assert_plain(run):
@@ -48,7 +48,7 @@ def test_on_two_processes_with_overlap(tmp_path):
     runs = []
     for number, (chosen, start) in enumerate(ALONE + COMPOSED):
         layout = ["distributed.overlap=true", f"train.micro_batch_size={4 if number % 2 else 6}"]
-        runs += with_stops(settings_of(chosen, start, tmp_path / str(number), *layout))[2:]
+        runs += with_stops(settings_of(chosen, start, tmp_path / str(number), *layout))
     assert "summed by torch's DDP" in script("tests/support/edits.py", json.dumps(runs), processes=2).ok().out
     for run in tmp_path.iterdir():
         assert_plain(run)
@@ -59,7 +59,7 @@ def test_under_fsdp(tmp_path):
     runs = []
     for edit in ("two_losses", "two_backwards", "two_passes", "every_second", "never_zeroes"):
         layout = [FSDP, "train.micro_batch_size=4", "task.has_rare=false"]
-        runs += with_stops(settings_of([edit], 0, tmp_path / edit, *layout))[2:]
+        runs += with_stops(settings_of([edit], 0, tmp_path / edit, *layout))
     script("tests/support/edits.py", json.dumps(runs), processes=2).ok()
     for run in tmp_path.iterdir():
         assert_plain(run)

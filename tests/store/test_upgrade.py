@@ -15,11 +15,13 @@ from accelerate_template.store.records import read_run
 from accelerate_template.store.upgrade import FORMAT
 
 EXAMPLES = ["table", "pictures", "text", "stream", "lora", "dpo", "grpo", "ppo"]
-TOYS = [(release, kind) for release in (1, 2, 3) for kind in ("one", "fsdp")]
+TOYS = [(release, kind) for release in (1, 2, 3, 4) for kind in ("one", "fsdp")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "kind"), [*TOYS, *((3, kind) for kind in ["rollouts", *EXAMPLES])])
+@pytest.mark.parametrize(
+    ("release", "kind"), [*TOYS, *((3, kind) for kind in ["rollouts", *EXAMPLES]), (4, "table"), (4, "stream")]
+)
 def test_a_stopped_run_ends_as_it_did_under_its_release(release, kind, run):
     settings, processes = copy_of(release, f"{kind}-stopped", run), 2 if kind == "fsdp" else 1
     train(run, *settings, "run.time_limit=0.001", processes=processes).ok()  # and so once from today's format

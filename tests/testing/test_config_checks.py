@@ -65,8 +65,10 @@ def test_the_check_of_a_machine_prints_its_table(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["check", TOY, "model.dropout=0.2"])
     with pytest.raises(SystemExit, match="False"):
         config_checks.main()
-    table = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()[2:7]]
-    assert table == [[f"| {name}", "ok"] for name in ("device", "learns", "resumes", "DDP", "FSDP")]
+    table = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines()[2:9]]
+    assert table == [
+        [f"| {name}", "ok"] for name in ("device", "learns", "resumes", "samples", "DDP", "FSDP", "FSDP in bf16")
+    ]
 
 
 @pytest.mark.slow
