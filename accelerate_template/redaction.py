@@ -50,7 +50,8 @@ HINT = re.compile(  # each of the patterns above has one of these
     "key|token|secret|pass|pwd|cred|auth|login|://|bearer|basic|hf_|gh._|a[ks]ia|_pat|pat-|wandb_|sk[-_]|xox|aiza|eyj"
 )
 SHORTEST = 6  # characters; a shorter secret is hidden only under its own name, as it may be part of any word
-COPIES_OF_URLS: set[str] = set()  # folders, which have one inside for each protocol
+MARK = "@remote"  # the folder in the path of a copy after which its URL follows
+COPIES_OF_URLS: set[str] = set()  # the folders that hold such ones
 _seen: set[str] = set()  # in this process's settings
 
 
@@ -72,7 +73,7 @@ def hide_setting(key: str, value: Any) -> Any:
 def hide(text: str) -> str:
     """Returns a command or a message without the secrets of the settings, and with URLs for their local copies."""
     for root in list(COPIES_OF_URLS):
-        text = re.sub(rf"{re.escape(root)}/([\w+]+)/", r"\1://", text)
+        text = re.sub(rf"{re.escape(root)}(?:/\w+)?/{MARK}/([\w+]+)/", r"\1://", text)
     for secret in sorted(_seen, key=len, reverse=True):
         text = text.replace(secret, HIDDEN) if len(secret) >= SHORTEST else text
     return text

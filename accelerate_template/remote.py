@@ -24,10 +24,9 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from .console import warn
 from .errors import RunError, UserError, cause_of
-from .redaction import COPIES_OF_URLS
+from .redaction import COPIES_OF_URLS, MARK
 
 T = TypeVar("T")
-MARK = "@remote"
 URL = re.compile(r"([a-z][a-z\d+]+):/(/?)(.+)")  # a Path has made one slash of the two
 FIRST_PATIENCE, PATIENCE = 30, 3600  # seconds, for a store that has not answered yet, and for one that has
 FETCHED = 10**9  # the time in ns of a copy that is as it came
@@ -57,8 +56,10 @@ def local_path(name: str | Path, root: Path | None = None) -> Path:
         raise UserError(
             f"a URL of {protocol} can have no password and no `..`. Its driver takes credentials from the environment"
         )
-    COPIES_OF_URLS.add(str(base := (root or own_scratch(os.getpid())).resolve() / MARK))
-    return base / protocol / key
+    root = (root or own_scratch(os.getpid())).resolve()
+    if str(root.parent) not in COPIES_OF_URLS:
+        COPIES_OF_URLS.add(str(root))
+    return root / MARK / protocol / key
 
 
 def url_of(path: Path) -> str | None:
@@ -192,6 +193,7 @@ def leave_scratch(folder: Path) -> None:
 @functools.cache
 def own_scratch(_process: int) -> Path:
     atexit.register(leave_scratch, folder := scratch(secrets.token_hex(8)))
+    COPIES_OF_URLS.add(str(folder.resolve()))
     return folder
 
 

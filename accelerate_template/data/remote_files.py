@@ -10,8 +10,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..files import atomic_write
-from ..redaction import COPIES_OF_URLS
-from ..remote import FETCHED, MARK, Stat, as_url, ask, fetch, listing, local_path, own_scratch, side_by_side, url_of
+from ..remote import FETCHED, Stat, as_url, ask, fetch, listing, local_path, own_scratch, side_by_side, url_of
 from .cache import cache_entry, cached_lookup, writing_privately
 
 _stats: dict[Path, Stat] = {}  # as last listed
@@ -118,7 +117,4 @@ def borrowed(shard: Any) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(dir=own_scratch(os.getpid())) as root:
         if not (copy := fetch(local_path(url, Path(root)))).exists():
             raise UserError(f"the shard {url} is missing")
-        try:
-            yield copy
-        finally:
-            COPIES_OF_URLS.discard(str(Path(root).resolve() / MARK))
+        yield copy

@@ -50,6 +50,7 @@ class RunFolder:
         self._copies = scratch(self._token) if has_url else None
         self._lock: FolderLock | None = None
         self._lease: Lease | None = None
+        self.exists, self._has_begun = True, False
         try:
             self._open()
         except BaseException:
@@ -171,6 +172,7 @@ class RunFolder:
 
     def begin(self, assets: Json, **facts: object) -> None:
         """Makes the folder if it is new, and writes task.json and config.yaml. Collective."""
+        self._has_begun = True
         if not self.exists:
             try:
                 self.path = self.path if self.is_named else create_run_dir()
@@ -232,7 +234,7 @@ class RunFolder:
         if self._lease:
             for name in ("summary.json", "config.yaml", "task.json"):  # nothing else is sent before a checkpoint
                 self.storage.remove(self.path / name)
-            self._lease.release(remove=True)
+            self._has_begun = False
         for path in [path for pattern in [*WRITTEN, *ADDED_TO, LOCK] for path in self.path.glob(pattern)]:
             if path.name not in (self._names_before or ()):
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
@@ -247,7 +249,8 @@ class RunFolder:
     def close(self) -> None:
         """Gives up a bucket's lease, and the local copies. Nothing can be sent after that."""
         if self._lease:
-            attempt(self._lease.release, FAREWELL * 2)  # or else it runs out
+            leaves_nothing = not (self.exists or self._has_begun)
+            attempt(partial(self._lease.release, remove=leaves_nothing), FAREWELL * 2)  # or else it runs out
         if self._copies:
             leave_scratch(self._copies)
 
@@ -308,7 +311,11 @@ class RunFolder:
             run_on_main(partial(require_intact, self.branch, "run.replay"))
 
     def _list_checkpoints(self) -> list[Path]:
-        return list(map(Path, run_on_main(lambda: list(map(str, list_checkpoints(self.path, LATEST, BEST))))))
+        """By their names in the run, as each machine has a bucket's copy in a place of its own."""
+        names = run_on_main(
+            lambda: [f"{each.parent.name}/{each.name}" for each in list_checkpoints(self.path, LATEST, BEST)]
+        )
+        return [self.path / name for name in names]
 
 
 def _first_intact(folders: list[Path]) -> Path | None:

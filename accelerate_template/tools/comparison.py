@@ -23,7 +23,8 @@ from ..errors import UserError, did_you_mean
 from ..log.display import is_score
 from ..log.launches import code_of
 from ..log.logger import parse_row
-from ..remote import MARK, as_url, fetch, name_of
+from ..redaction import MARK
+from ..remote import as_url, fetch, name_of
 from ..step.best import higher_is_better
 from ..store.records import read_json
 from ..store.storage import open_runs

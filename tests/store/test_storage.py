@@ -117,8 +117,10 @@ def test_two_machines_that_are_killed_and_wiped_end_as_an_unbroken_run(layout, b
         assert -9 in [job.kill().statuses[0] for job in jobs]
         bucket.holds = bucket.held.clear() or ""
     bucket.files.copy(f"{bucket.url}/a/", f"{bucket.url}/alone/", recursive=True)
+    bucket.fetched()
     for job in on_machines(2, tmp_path / "disks", *argv):
         job.wait().ok()
+    assert sum(key.endswith("/tensors.safetensors") for key in bucket.fetched()) == 2  # once for each machine
     assert outcome(bucket.download("a", tmp_path / "copy")) == outcome(run) and not [*tmp_path.glob("disks/**/step-*")]
     assert {name.split("/")[1] for name in bucket.names("a") if "checkpoints/" in name} == {
         each.name for each in run.glob("checkpoints/*")
@@ -173,7 +175,7 @@ def test_what_is_wrong_with_a_url_is_one_message_before_the_first_step(bucket, t
     launch(bucket, TOY, run="mine").refused("would overwrite its model.safetensors")
     bucket.always = "forbid"
     launch(bucket, TOY).refused("cannot use", "InvalidAccessKeyId")
-    assert not (ROOT / "s3:").exists() and not [name for name in bucket.names("a") if name[0] != "."]
+    assert not (ROOT / "s3:").exists() and not bucket.names("a")
 
 
 def test_a_run_that_is_copied_in_and_out_continues_and_a_damaged_checkpoint_is_set_aside(bucket, run, tmp_path):
