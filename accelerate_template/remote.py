@@ -50,6 +50,8 @@ def as_url(name: object) -> str | None:
 def local_path(name: str | Path, root: Path | None = None) -> Path:
     """Returns the path that a name is, or for a URL that of its copy. By default that is this process's own."""
     if not (url := as_url(name)):
+        if "://" in str(name).removeprefix("file://"):
+            raise UserError(f"{name} is no folder, and no URL of the form s3://bucket/name")
         return Path(str(name).removeprefix("file://")).expanduser()
     protocol, _, key = url.partition("://")
     if "@" in key.partition("/")[0] and ":" in key.partition("/")[0] or ".." in key.split("/"):
@@ -74,7 +76,7 @@ def name_of(path: Path) -> str:
     return url_of(path) or str(path.resolve())
 
 
-def ask(url: str | None, request: Callable[[Any, str], T]) -> T:
+def ask(url: str | None, request: Callable[[Any, str], T], **options: Any) -> T:
     """Calls `request(filesystem, key)`, again and again while the store fails in a way that may pass."""
     import fsspec
 
@@ -82,15 +84,17 @@ def ask(url: str | None, request: Callable[[Any, str], T]) -> T:
     protocol, started = url.partition(":")[0], time.monotonic()
     for attempt in itertools.count():
         try:
-            filesystem, key = fsspec.url_to_fs(url)  # each time, as its objects do not survive a fork
+            filesystem, key = fsspec.url_to_fs(url, **options)  # each time, as its objects do not survive a fork
             filesystem.invalidate_cache()
             result = request(filesystem, key)
-        except (FileNotFoundError, FileExistsError, UserError, RunError):
+        except (FileExistsError, UserError, RunError):
             raise
         except ImportError as error:
             advice = f"pip install {DRIVERS[protocol]}" if protocol in DRIVERS else cause_of(error)
             raise UserError(f"{url} needs a driver: {advice}") from None
         except Exception as error:
+            if isinstance(error, FileNotFoundError) and "NoSuchUpload" not in str(error.__cause__):  # a lost reply
+                raise
             if "PreconditionFailed" in str(error.__cause__):  # s3fs knows only Amazon's wording of that
                 raise FileExistsError(url) from error
             has_answered = protocol in _have_answered
@@ -112,7 +116,7 @@ def _will_not_pass(error: Exception) -> bool:
     return bool(is_of_the_disk or is_refused or type(error) in (PermissionError, ValueError, NotImplementedError))
 
 
-def listing(folder: Path, recursive: bool = True) -> dict[Path, Stat | None]:
+def listing(folder: Path, recursive: bool = True, **options: Any) -> dict[Path, Stat | None]:
     """Returns what the store has under a copy's path, or the one file that it is. A folder has no `Stat`."""
 
     def request(filesystem: Any, key: str) -> dict[Path, Stat | None]:
@@ -128,7 +132,7 @@ def listing(folder: Path, recursive: bool = True) -> dict[Path, Stat | None]:
             if name[:1] in ("", "/") and ".." not in name.split("/")
         }
 
-    return ask(url_of(folder), request)
+    return ask(url_of(folder), request, **options)
 
 
 def _stat_of(entry: dict[str, Any]) -> Stat | None:

@@ -142,7 +142,7 @@ class Loader(Fetcher):
         super().__init__(dataset, settings, collate)
         self.order = EpochOrders(order)
         self.workers = Workers(settings.workers, settings.spawns)
-        self.lockstep = Lockstep(settings.max_bad_examples)
+        self.lockstep = Lockstep(settings.max_bad_examples, is_training=settings.split == "train")
         self.waited = 0.0  # seconds
 
     @functools.cached_property
@@ -161,7 +161,7 @@ class Loader(Fetcher):
         batches = self._batches(start, pin=device.type == "cuda")
         fails_together = self.settings.fails_together and not self.calls_task
         if self.may_be_uneven or fails_together:
-            batches = self.lockstep.keep(batches, self.may_be_uneven, fails_together)
+            batches = self.lockstep.keep(batches, fails_together)
         for batch in batches:
             if device.type != "cpu":
                 batch = batch.to(device)

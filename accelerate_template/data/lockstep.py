@@ -7,7 +7,7 @@ from ..console import warn
 from ..distributed.agreement import OtherRankFailed, begin_stage
 from ..distributed.group import all_gather_object, all_reduce_numbers
 from ..errors import UserError
-from ..ranks import get_rank, get_world_size, is_distributed
+from ..ranks import get_rank, get_world_size
 from .batch import Batch, MicroBatch
 
 FAILED, ENDED = -2, -1  # in place of a rank's count of micro-batches
@@ -16,13 +16,13 @@ FAILED, ENDED = -2, -1  # in place of a rank's count of micro-batches
 class Lockstep:
     """It costs one small all-reduce a batch."""
 
-    def __init__(self, max_bad_examples: int) -> None:
-        self.max_bad_examples = max_bad_examples
+    def __init__(self, max_bad_examples: int, is_training: bool) -> None:
+        self.max_bad_examples, self.is_training = max_bad_examples, is_training
         self.bad: set[str] = set()  # the examples that have been left out so far
-        self._filler: MicroBatch | None = None
+        self._given: MicroBatch | None = None  # by another rank, for one that has nothing
 
-    def keep(self, batches: Iterator[Batch], pads: bool, fails_together: bool) -> Iterator[Batch]:
-        """Gives batches until all ranks have run out. With `pads`, all have equally many micro-batches."""
+    def keep(self, batches: Iterator[Batch], fails_together: bool) -> Iterator[Batch]:
+        """Gives batches until all ranks have run out. All have equally many micro-batches."""
         while True:
             try:
                 batch = next(batches, None)
@@ -30,11 +30,7 @@ class Lockstep:
                 if fails_together:
                     self._tell(FAILED, 0)
                 raise
-            if pads and is_distributed() and batch and batch.parts and not self._filler:
-                self._filler = copy.deepcopy(batch.parts[-1])._replace(is_padding=True)  # `forward` may change it
-            counts, left_out, have_filler = self._tell(
-                len(batch.parts) if batch else ENDED, len(batch.bad) if batch else 0
-            )
+            counts, left_out = self._tell(len(batch.parts) if batch else ENDED, len(batch.bad) if batch else 0)
             if FAILED in counts:
                 raise OtherRankFailed("another process failed")
             if max(counts) == ENDED:
@@ -43,23 +39,25 @@ class Lockstep:
             if left_out:
                 batch.left_out = left_out
                 self._count_bad(batch)
-            if len(set(counts)) > 1:
-                self._pad(batch, counts, have_filler)
+            if len(set(counts)) > 1 and max(counts):
+                self._pad(batch, counts)
             yield batch
 
-    def _tell(self, count: int, bad: int) -> tuple[list[int], int, int]:
+    def _tell(self, count: int, bad: int) -> tuple[list[int], int]:
         begin_stage()
         own = [count * (rank == get_rank()) for rank in range(get_world_size())]
-        *counts, left_out, have_filler = map(round, all_reduce_numbers([*own, bad, self._filler is not None]))
-        return counts, left_out, have_filler
+        *counts, left_out = map(round, all_reduce_numbers([*own, bad]))
+        return counts, left_out
 
-    def _pad(self, batch: Batch, counts: list[int], have_filler: int) -> None:
-        if have_filler < len(counts):
+    def _pad(self, batch: Batch, counts: list[int]) -> None:
+        """In training the filler is of this very batch, so that it uses no parameter which the batch does not."""
+        if min(counts) <= 0 and (self.is_training or not self._given):
             giver = counts.index(max(counts))
-            given = all_gather_object(self._filler if get_rank() == giver else None)[giver]
-            self._filler = self._filler or given
-        assert self._filler
-        batch.parts += [copy.deepcopy(self._filler) for _ in range(max(counts) - len(batch.parts))]
+            self._given = all_gather_object(batch.parts[-1] if get_rank() == giver else None)[giver]
+        filler = batch.parts[-1] if batch.parts else self._given
+        assert filler
+        missing = max(counts) - len(batch.parts)
+        batch.parts += [copy.deepcopy(filler)._replace(is_padding=True) for _ in range(missing)]
 
     def _count_bad(self, batch: Batch) -> None:
         causes = {example.name: example.cause for theirs in all_gather_object(batch.bad) for example in theirs}

@@ -121,10 +121,9 @@ def _count_shards(stream: Any) -> int:
         raise UserError("Shards splits a stream among the processes itself: leave out split_dataset_by_node")
     for stage in stages_of(stream):
         kind = type(stage).__name__.removesuffix("Iterable").removesuffix("Examples")
-        if kind not in SPLITTABLE or getattr(stage, "with_indices", False):
-            step = (
-                "with_indices" if kind in SPLITTABLE else "interleave_datasets" if "Cycling" in kind else kind.lower()
-            )
+        options = [option for option in ("with_indices", "drop_last_batch") if getattr(stage, option, False)]
+        if kind not in SPLITTABLE or options:
+            step = options[0] if options else "interleave_datasets" if "Cycling" in kind else kind.lower()
             note(f"after `{step}` a stream's shards would give other rows, so it counts as one shard that all read")
             return 1
     return stream.num_shards

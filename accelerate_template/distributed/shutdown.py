@@ -28,7 +28,7 @@ from ..console import note
 from ..errors import RunError, UserError, cause_of, user_frames
 from ..ranks import is_distributed, is_main_process, world_info_from_env
 from ..redaction import hide
-from .rendezvous import FAREWELL, Job, Unreachable, attempt, lost_contact, rendezvous
+from .rendezvous import FAREWELL, Job, Unreachable, attempt, lost_contact, poll, rendezvous
 
 LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset)|Timed out waiting")
 LONGEST_CAUSE = 3000  # characters
@@ -52,6 +52,7 @@ class Process:
     got_sigusr1: bool = False  # before there was a run to stop
     clean_ups: list[Callable[[Failure], object]] = field(default_factory=list)
     restarts: dict[str, Any] = field(default_factory=dict)  # by the config that was asked for
+    clean_up_seconds: float = 0  # that the other ranks wait for those of rank 0
     failing: threading.Lock = field(default_factory=threading.Lock)  # the watchdog and the main thread may both fail
 
 
@@ -222,9 +223,13 @@ def _fail(failure: Failure, can_tell_others: bool) -> NoReturn:
         for clean_up in this_process.clean_ups[::-1]:
             with suppress(Exception):
                 clean_up(failure)
-    if is_shared and Job.current:
-        Job.current.sign("reported", wait=True)  # a launcher kills the others when the first one exits
-        Job.current.leave()
+    if is_shared and (job := Job.current):  # a launcher kills the others when the first one exits
+        if rank == 0:
+            attempt(lambda: job.store.set("cleaned up", ""), FAREWELL)
+        elif this_process.clean_up_seconds:
+            attempt(lambda: poll(lambda: job.store.check(["cleaned up"])), this_process.clean_up_seconds)
+        job.sign("reported", wait=True)
+        job.leave()
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(failure.status)  # an orderly exit would wait for the process group

@@ -1,6 +1,8 @@
 """Keeps the ranks' copies of a model equal: broadcasts its buffers, and warns if its parameters drift apart."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +67,12 @@ class Buffers:
 
     def roll_back(self) -> None:
         put_back(self.model, self._backup)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        before = {name: buffer.clone() for name, buffer in self.current().items()}
+        yield
+        put_back(self.model, before)
 
     def size(self) -> int:
         return sum(buffer.numel() for buffer in self.current().values()) if self._is_saved else 0

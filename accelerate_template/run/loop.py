@@ -65,7 +65,7 @@ class Loop(ABC):
         self.window.start(self.timer.get_time(), self.progress.examples)
 
         self.first_step = self.progress.step  # of this launch
-        self.scoring = Scoring(setup, parts)
+        self.scoring = Scoring(setup, parts, self.state.kept)
         self.calls = calls if calls and not calls.is_done else None
         # What goes into the flags:
         self.stop: StopRequest | None = None
@@ -163,7 +163,7 @@ class Loop(ABC):
 
     @property
     def grad_norm(self) -> float:
-        """That of all that is in `.grad`, before clipping."""
+        """That of all that is in `.grad`. From the update on, it stays what it was when it was last read."""
         return self.gradients.norm_to_clip()
 
     @property

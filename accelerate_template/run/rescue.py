@@ -32,6 +32,9 @@ class Rescue:
         self.is_loading = False
         self._checksum: object = None
         self._glance = Glance()
+        self._schedulers = [
+            each for each in loop.state.parts["schedulers"].schedulers.values() if hasattr(each, "last_epoch")
+        ]
         self._was_edited = False  # before the step's first pass, in what a pass may change too
         self._buffers: object = None
         self._link: dict[str, Any] = {}
@@ -59,7 +62,8 @@ class Rescue:
 
     def save(self, saved_step: int) -> bool:
         """Tells whether the last finished step is in a checkpoint now."""
-        if self.loop.progress.step == saved_step and (self.loop.batch or self.is_loading):
+        was_saved = self.checkpointer.is_last_one_saved()
+        if was_saved and self.loop.progress.step == saved_step and (self.loop.batch or self.is_loading):
             return saved_step > 0
         return self._is_as_it_was() and self._write()
 
@@ -108,7 +112,8 @@ class Rescue:
     def _own_rates(self) -> list[Any]:
         """Our schedule sets the rates anew in each step, so only the task's own are state."""
         unscheduled = self.loop.parts.optimizers if self.loop.config.schedule.kind == "none" else ()
-        return [group.get("lr") for optimizer in unscheduled for group in optimizer.param_groups]
+        rates = [group.get("lr") for optimizer in unscheduled for group in optimizer.param_groups]
+        return rates + [scheduler.last_epoch for scheduler in self._schedulers]
 
     def _take_checksum(self) -> object:
         packed, tensors = pack(self.loop.state.state_dict([*OF_THE_TASK, *self.loop.parts.extra]))

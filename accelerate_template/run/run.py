@@ -13,7 +13,7 @@ from ..data.batch import Batch
 from ..distributed.agreement import OtherRankFailed
 from ..distributed.devices import warn_of_idle_gpus
 from ..distributed.rendezvous import FAREWELL, Job, barrier, poll, run_on_main
-from ..distributed.shutdown import Failure, is_lost_contact, on_failure
+from ..distributed.shutdown import Failure, is_lost_contact, on_failure, this_process
 from ..distributed.stopping import StopRequest
 from ..errors import ExportError, RunError, UserError
 from ..files import fsync
@@ -24,7 +24,7 @@ from ..log.profiling import profiled
 from ..model.buffers import warn_of_drift
 from ..model.modules import frozen_count, get_param_count
 from ..ranks import is_main_process
-from ..remote import fetch, local_path
+from ..remote import fetch, local_path, url_of
 from ..step.non_finite import Diverged
 from ..step.optimizers import PhaseOptimizer
 from ..step.trained import export_task, save_final_weights, save_reference
@@ -88,6 +88,7 @@ class Run(Loop):
         folder.send(*["summary.json"] * folder.exists, "task.json", "config.yaml", "summary.json")
         self.logger = Logger(folder.path, self.task, step - self.progress.is_pending, folder.check)
         on_exit.enter_context(on_failure(self._record_failure))
+        this_process.clean_up_seconds = config.distributed.timeout if url_of(folder.path) else 0  # for its uploads
         self._complete_checkpoints()
 
     def _save_reference(self) -> None:
@@ -145,6 +146,9 @@ class Run(Loop):
             with self.untimed():
                 self.setup.require_unchanged_frozen()
                 self._has_drifted = self._has_drifted or warn_of_drift(self.task)
+                if step == self.first_step:  # which was saved before its evaluation
+                    self.checkpointer.wait()
+                    run_on_main(lambda: self.folder.storage.make_room(step))
                 self.setup.loader.share_positions()
                 self.checkpointer.save(step, is_latest, self.is_best)
                 self._write_summary("running")
@@ -202,9 +206,9 @@ class Run(Loop):
             )
 
     def _last_saved_step(self) -> int:
-        self.checkpointer.wait_quietly()
-        if (writing := self.checkpointer.writing) and not writing.exception():
-            return self._saved_step
+        with suppress(RunError):
+            if self.checkpointer.writing and self.checkpointer.is_last_one_saved():
+                return self._saved_step
         return max(map(step_of, list_checkpoints(self.folder.path, LATEST, BEST)), default=0)
 
     def _announce(self) -> LaunchRecord | None:
@@ -304,6 +308,8 @@ class Run(Loop):
         if not is_false_start:
             with suppress(OSError):  # the disk may be full
                 self.folder.write_summary(self._make_summary("failed", error=failure.cause))
+                if is_main_process():  # it has the size for the next launch
+                    self.folder.storage.send("summary.json", "metrics.jsonl")
         self.logger.close("failed")
         if is_false_start and is_main_process():
             self.folder.discard()

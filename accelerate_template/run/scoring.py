@@ -4,6 +4,8 @@ import copy
 import time
 from collections.abc import Callable
 
+from torch import nn
+
 from ..data.seeds import Seed, derive_seed, reseed
 from ..distributed.agreement import begin_stage, require_on_all
 from ..distributed.group import all_reduce_numbers
@@ -12,6 +14,7 @@ from ..distributed.stopping import StopRequest
 from ..model.modules import modules_with_extra_state, preserving, saved_tensors
 from ..step.evaluation import Scores, numbers_of
 from ..step.evaluation_weights import evaluation_weights
+from ..step.kept import Kept
 from ..task import overrides
 from . import checks
 from .setup import Setup
@@ -25,11 +28,12 @@ class CutShort(Exception):
 class Scoring:
     """All of it is collective."""
 
-    def __init__(self, setup: Setup, parts: Parts) -> None:
+    def __init__(self, setup: Setup, parts: Parts, kept: Kept) -> None:
         self.setup, self.parts, self.task, self.evaluator = setup, parts, setup.task, setup.evaluator
+        self.has_objects = not all(isinstance(item, nn.Module) for item in kept.objects().values())
         self.is_under_way = False
         self.on_begin: Callable[[], None] = lambda: None
-        self.is_untried = overrides(self.task, "evaluate") and not self.evaluator.seconds
+        self.is_untried = overrides(self.task, "evaluate") and not self.evaluator.seconds and not self.has_objects
         self._is_first = True  # of this launch
 
     def evaluate(self, stop: StopRequest | None) -> tuple[Scores, bool]:
@@ -43,7 +47,7 @@ class Scoring:
         self.on_begin()
         best, started = self.setup.best, time.perf_counter()
         best_before, self.is_untried, self.is_under_way = best.state_dict(), False, True
-        if not any(True for _ in modules_with_extra_state(self.task)):  # which half an evaluation may have moved
+        if not (self.has_objects or [*modules_with_extra_state(self.task)]):  # which half an evaluation may have moved
             self.evaluator.before_batch = look_for_a_stop
         try:
             result = self._evaluate()

@@ -122,7 +122,7 @@ class State:
                 note(f"the run had no frozen copy, so the reference is the model of step {setup.progress.step}")
                 refresh_frozen_copies(task)
                 setup.facts["reference"] = self.kept.first_copies = frozen_checksum(task, of_copies=True)
-        if folder.has_changed or folder.branch:
+        if folder.changes or folder.branch:
             task.run_link.wants_to_end = False
             self._require_steps_left()
 

@@ -97,7 +97,7 @@ class Evaluator:
             self.collects = bool(rows)
             return list(averages(sums))
 
-        with eval_mode(self.task), self.accelerator.autocast(), _keeping_nothing(self.task):
+        with eval_mode(self.task), self.accelerator.autocast(), _keeping_nothing(self.task, first_batch):
             try:
                 return first_batch()
             except RuntimeError as error:  # such as from a gradient penalty. Any other fault comes again below
@@ -180,20 +180,39 @@ def numbers_of(scores: Scores) -> dict[str, float]:
 
 
 @contextmanager
-def _keeping_nothing(task: Task) -> Iterator[None]:
+def _keeping_nothing(task: Task, run_again: Callable[[], object]) -> Iterator[None]:
     """`forward` also sees examples that do not count: this dry run's, and those that keep an idle rank in step."""
-    lists = {name: (items, len(items)) for name, items in vars(task).items() if isinstance(items, list)}
-    updates = _torchmetrics_updates(task)
+
+    def lengths() -> dict[str, int]:
+        return {name: len(items) for name, items in vars(task).items() if isinstance(items, list)}
+
+    before, updates = lengths(), _torchmetrics_updates(task)
     yield
-    if names := [name for name, count in _torchmetrics_updates(task).items() if count > updates.get(name, 0)]:
-        raise UserError(
-            f"forward updates the metric self.{names[0]}, which would also count examples that only fill a batch. "
-            "Return its inputs as Collect, and update it in `evaluate`"
-        )
-    for name, (items, length) in lists.items():
-        if len(items) > length and is_distributed():
+    for name, count in _torchmetrics_updates(task).items():
+        if count > updates.get(name, 0):
+            _refuse_totals(task.get_submodule(name), name)
+    grown = {name: length for name, length in lengths().items() if length > before.get(name, length)}
+    if is_distributed() and any(all_gather_object(bool(grown))):
+        run_again()  # a list that each call fills anew is harmless
+        for name in [name for name, length in grown.items() if lengths()[name] > length]:
             raise UserError(f"forward adds to self.{name}, which gets only one process's examples: use Collect")
-        del items[length:]
+    for name in grown:
+        del vars(task)[name][before[name] :]
+
+
+def _refuse_totals(metric: Any, name: str) -> None:
+    """Its value for one batch is right, as when it is a loss."""
+    compute = metric.compute
+
+    def compute_in_forward(*args: Any, **kwargs: Any) -> Any:
+        if not current_forward.get():
+            raise UserError(
+                f"forward updates the metric self.{name}, so it also counts examples that only fill a batch. "
+                "Return its inputs as Collect, and update it in `evaluate`"
+            )
+        return compute(*args, **kwargs)
+
+    vars(metric)["compute"] = compute_in_forward
 
 
 def _torchmetrics_updates(task: Task) -> dict[str, int]:

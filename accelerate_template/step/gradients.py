@@ -9,6 +9,7 @@ import functools
 import math
 import re
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -78,7 +79,7 @@ class GradientAccumulator:
         self._passes: dict[str | None, int] = {}  # over this batch, by phase
         self._set_aside: Gradients = []
         self._stamp, self._has_strays = 0, False  # of the gradients as we last left them; whether they were not so
-        self._norm, self._is_norm_read = 0.0, True
+        self._norm = 0.0
         self._sums: Sums = {}
         self._term_counts: dict[str, float] = {}  # over the global batch
         self._own_term_counts: list[dict[str, Number]] = []  # by micro-batch
@@ -113,7 +114,8 @@ class GradientAccumulator:
                     self.task.set_requires_all_reduce(self._is_last_micro_batch)  # type: ignore[operator]
                 if not (self.seeds_by_rank and index):
                     self._seed(Seed.FORWARD, self.rank if self.seeds_by_rank else part.offset)
-                yield part.data
+                with self.buffers.unchanged() if part.is_padding else nullcontext():
+                    yield part.data
                 if not self._backward_calls:
                     raise UserError("each micro-batch needs `loss = run.loss(metrics)`, and then `loss.backward()`")
             self._look_for_strays()
@@ -213,7 +215,8 @@ class GradientAccumulator:
         if not sums:
             self._add_back(0.0)
             self.buffers.broadcast()
-            return StepResult(sums, 0, 0.0, False, flags)
+            self.optimizer.has_usable_gradients = self.optimizer.has_unused_gradients
+            return StepResult(sums, 0, self._norm, self.optimizer.has_usable_gradients, flags)
 
         terms = loss_terms(sums)
         loss, items = map(sum, zip(*terms.values(), strict=True))
@@ -238,22 +241,21 @@ class GradientAccumulator:
             self.buffers.roll_back()
         step, phase = self.task.run_info.step, self.optimizer.phase
         self.guard.update(finite, math.isfinite(loss), step, phase, items_per_example if "loss" in terms else 1)
-        self.optimizer.has_usable_gradients = finite and items > 0
+        self.optimizer.has_usable_gradients = finite and (items > 0 or self.optimizer.has_unused_gradients)
         return StepResult(sums, items, self._norm, self.optimizer.has_usable_gradients, flags)
 
     def _add_back(self, norm_of_the_pass: float) -> None:
         if self._set_aside:
             add_gradients(self._set_aside)
         self._norm = self._measure_norm() if self._set_aside else norm_of_the_pass
-        self._set_aside, self._is_norm_read = [], False
+        self._set_aside = []
         self._stamp = gradient_stamp(self.optimizer.parameters(), self.sharded)
 
     def norm_to_clip(self) -> float:
-        """The first call after a pass also counts what train.py has done to the gradients since."""
-        is_open = not (self._is_norm_read or self.optimizer.has_stepped)
-        if is_open and self._stamp != gradient_stamp(self.optimizer.parameters(), self.sharded):
-            self._norm = self._measure_norm()
-        self._is_norm_read = True
+        """Until the update, it also counts what train.py has done to the gradients since the pass."""
+        if self._passes and not self.optimizer.has_stepped and not self.optimizer.is_accumulating:
+            stamp = gradient_stamp(self.optimizer.parameters(), self.sharded)
+            self._norm, self._stamp = self._norm if stamp == self._stamp else self._measure_norm(), stamp
         return self._norm
 
     @property

@@ -1,6 +1,7 @@
 """For checkpoints: what a task keeps and changes that its `state_dict` lacks."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -49,7 +50,7 @@ class Kept:
         for name, item in self.objects().items():
             if not isinstance(item, nn.Module):
                 objects |= self._if_saveable(name, item.state_dict())
-            elif _bits(item) != self.first_bits.get(name):
+            elif _bits(item) != self._first_bits(name, item):
                 objects[name] = plain_state(item)
         has_changed = frozen_checksum(self.task, of_copies=True) != self.first_copies
         copies = frozen_tensors(self.task, of_copies=True) if has_changed else {}
@@ -58,6 +59,10 @@ class Kept:
             "tensors": self._plain_tensors(),
             "copies": {plain_name(name): tensor for name, tensor in copies.items()},
         }
+
+    def _first_bits(self, name: str, module: nn.Module) -> list[int] | None:
+        """One that appears later and in eval mode, as a judge that is loaded at its first use, is taken as it is."""
+        return self.first_bits.get(name) if module.training else self.first_bits.setdefault(name, _bits(module))
 
     def _if_saveable(self, name: str, state: Any) -> dict[str, Any]:
         try:
@@ -70,6 +75,9 @@ class Kept:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        for attribute in {name.partition("-")[0] for name in state["objects"]}:
+            if isinstance(getattr(type(self.task), attribute, None), cached_property):
+                getattr(self.task, attribute)
         objects = self.objects()
         for name, saved in read_whole(state["objects"]).items():
             if isinstance(objects.get(name), nn.Module):

@@ -36,6 +36,7 @@ class PhaseOptimizer:
         self.rate_scale: float | None = None  # from the schedule
         self.has_own_schedule = self.ignores_schedule = False
         self.has_stepped = False  # since the last pass
+        self.has_unused_gradients = False  # when that pass began, from an earlier one
         self.was_emptied = False  # by `zero_grad`, in this step
         self.has_carried_into_step = False  # a gradient that this step may need
         self.carries_over = False  # train.py has kept a gradient beyond an update
@@ -81,6 +82,7 @@ class PhaseOptimizer:
             )
         taken = take_gradients(self._parameters)
         self.has_carried_into_step &= bool(taken)
+        self.has_unused_gradients = bool(taken) and self.has_usable_gradients and not self.has_stepped
         self.carries_over |= self.has_stepped and bool(taken) and not self.was_emptied
         self.is_accumulating, self.has_stepped = True, False
         return taken

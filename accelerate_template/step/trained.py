@@ -16,7 +16,7 @@ from ..data.datasets import leaves_of
 from ..data.seeds import Seed, derive_seed, fork_rng, reseed
 from ..distributed.fsdp import is_fsdp, local_part
 from ..distributed.rendezvous import run_on_main
-from ..errors import ExportError, UserError, user_frames
+from ..errors import ExportError, RunError, UserError, user_frames
 from ..files import sha256_of
 from ..model import large_models
 from ..model.exports import pretrained_part
@@ -28,6 +28,7 @@ from ..remote import fetch
 from ..store.checkpoint import (
     BEST,
     LATEST,
+    STATE,
     Checkpoint,
     is_checkpoint,
     is_intact,
@@ -113,7 +114,7 @@ def load_reference(task: Task, run: Path, record: Json) -> None:
 
 def load_task(run: str | Path, weights: str = "final", overrides: Sequence[str] = ()) -> Task:
     """Returns the trained task, on the CPU and in eval mode. `weights` is "final", "best", "ema" or "best-ema"."""
-    source = open_run(run)
+    source = open_run(run, to_load=True)
     config, record = read_run(run_of(source), list(overrides))
     require_secrets(config)
     with fork_rng():
@@ -224,9 +225,12 @@ def _newest_intact(run: Path, kinds: list[str]) -> Checkpoint | None:
     tried: set[Path] = set()
     while folder := next((folder for folder in list_checkpoints(run, *kinds) if folder not in tried), None):
         tried.add(folder)
-        with suppress(OSError, SafetensorError, RuntimeError):  # the last is torch's, if it cannot map the file
+        try:
             if is_intact(folder):
                 return Checkpoint(folder).keep_open()
+        except (OSError, SafetensorError, RuntimeError) as error:  # the last is torch's, if it cannot map the file
+            if isinstance(error, RunError):
+                raise
     return None
 
 
@@ -259,6 +263,7 @@ def _load_final(task: Task, run: Path, name: str, info: RunInfo, last_done: floa
 
 
 def _has_kept(folder: Path) -> bool:
+    fetch(folder / STATE)
     with suppress(OSError, ValueError):  # it is damaged, and the final weights are not
         return any(Checkpoint(folder).manifest["state"].get("run/kept", {}).values())
     return False

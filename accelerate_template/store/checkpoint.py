@@ -103,6 +103,8 @@ def is_intact(folder: Path, rank: int = 0, world_size: int = 1) -> bool:
             return False
         own = list(zip(lines, [STATE, *map(shard_name, range(shards))], strict=True))[rank::world_size]
         return all(line == _checksum_line(fetch(folder / name)) for line, name in own)
+    except UserError:  # a store that refuses says nothing of the files
+        raise
     except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
         return False
 

@@ -21,7 +21,7 @@ from ..ranks import get_rank
 from ..remote import fetch
 from . import checkpoint
 from .checkpoint import BEST, KEEP, LATEST, ORDERS, STATE, Snapshot, list_checkpoints, shard_name, step_of
-from .storage import Storage
+from .storage import Bucket, Storage
 
 
 class Checkpointer:
@@ -47,6 +47,7 @@ class Checkpointer:
         self.writing: Future[None] | None = None
         self._writer = ThreadPoolExecutor(1)
         self._launch = run_on_main(lambda: secrets.token_hex(4))  # so that no earlier launch's shard is taken for ours
+        self._key = ""  # of the last save, in the job's store
         self._spared: set[Path] = set()
 
     def save(self, step: int, latest: bool, best: bool) -> None:
@@ -56,6 +57,15 @@ class Checkpointer:
         kinds = [kind for kind, is_wanted in [(BEST, best), (LATEST, latest)] if is_wanted]
         key = Job.current.next_key() if Job.current else ""
         self.writing = self._writer.submit(self._write, step, kinds, snapshot, get_rank(), key, prune=True)
+        if (job := Job.current) and job.rank == 0:
+            self.writing.add_done_callback(lambda done: job.store.set(f"{key}/is_saved", str(not done.exception())))
+        self._key = key
+
+    def is_last_one_saved(self) -> bool:
+        """Waits until rank 0 has committed it. Unlike `wait`, one rank can call this alone."""
+        if self.writing and (job := Job.current):
+            return job.wait_for(f"{self._key}/is_saved") == b"True"
+        return not (self.writing and self.writing.exception())
 
     def save_after_fault(self, step: int, alone: bool) -> None:
         """Writes a checkpoint now, and removes no other. Collective, unless this rank has the whole state `alone`."""
@@ -83,8 +93,13 @@ class Checkpointer:
     def _write(self, step: int, kinds: list[str], snapshot: Snapshot, rank: int, key: str, prune: bool) -> None:
         *copies, folder = [self.run / kind / f"step-{step}" for kind in kinds]
         partial = folder.with_name(f".partial-{folder.name}-{self._launch}")
+        job = Job.current if prune and isinstance(self.storage, Bucket) else None
         if rank and self.is_sender:
             self.storage.send()
+        if job:  # what a task has written on another machine goes before the commit too
+            job.store.set(f"{key}/sent/{rank}", "")
+            for other in range(job.world_size) if rank == 0 else ():
+                job.wait_for(f"{key}/sent/{other}")
         if rank >= snapshot.shards:
             return
         try:

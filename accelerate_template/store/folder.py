@@ -121,13 +121,15 @@ class RunFolder:
         return read_run(run_of(path))[1]
 
     def _list_changes(self) -> list[str]:
+        step, earlier = self.saved.get("changed", [0, []])
+        unsaved = earlier if self.checkpoint and step_of(self.checkpoint) == step else []  # of a launch that was killed
         if not (self.branch or self.has_changed):
-            return []
+            return unsaved
         before, record = read_run(run_of(self.branch) if self.branch else self.path)
         changes = list_changes(before, self.config, record)
         if self.branch and changes:
             note("\n  ".join(["this branch differs from its parent:", *changes]))
-        return changes
+        return unsaved + changes
 
     @cached_property
     def hold_out(self) -> HoldOut:
@@ -191,7 +193,8 @@ class RunFolder:
             self._link.parent.mkdir(parents=True, exist_ok=True)
             self._link.unlink(missing_ok=True)
             self._link.symlink_to(target.resolve())
-        own = {"first_format": self.first_format, "data": self.data, "streamed": self.streamed}
+        own: Json = {"first_format": self.first_format, "data": self.data, "streamed": self.streamed}
+        own["changed"] = [step_of(self.start) if self.start else 0, self.changes]
         self.write_json("task.json", own | {"assets": assets, **facts})
         saved = self.config.model_dump(mode="json")
         saved["run"]["allow_changes"] = False  # consent is for one launch

@@ -5,6 +5,7 @@ It writes it again every few seconds, and whoever sees no change for long enough
 """
 
 import json
+import math
 import os
 import re
 import secrets
@@ -19,6 +20,9 @@ from ..errors import RunError, UserError
 from ..remote import ask, listing, url_of
 
 SECONDS, MOST_SECONDS = float(os.environ.get("LEASE_SECONDS", 30)), 80
+OWN_CONNECTIONS: dict[str, Any] = {
+    "use_listings_cache": False
+}  # other options give another client than that of uploads
 NAME = re.compile(r"\.lease-(\d+)")
 
 
@@ -27,7 +31,7 @@ class Lease:
 
     def __init__(self, run: Path, token: str) -> None:
         self.run, self.token, self.number = run, token, 0
-        self.is_lost = False
+        self.is_lost, self._confirmed = False, -math.inf
         self._ended = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
@@ -47,8 +51,10 @@ class Lease:
             ask(url_of(self._file(number - 1)), lambda filesystem, key: filesystem.rm_file(key))
         self._renewer.start()
 
-    def confirm(self) -> None:
-        self.is_lost = self.is_lost or self._newest()[1].get("token") != self.token
+    def confirm(self, unless_recent: bool = False) -> None:
+        if not (unless_recent and time.monotonic() < self._confirmed + SECONDS / 6):
+            asked, is_ours = time.monotonic(), self._newest()[1].get("token") == self.token
+            self._confirmed, self.is_lost = asked, self.is_lost or not is_ours
         self.check()
 
     def check(self) -> None:
@@ -86,11 +92,13 @@ class Lease:
 
     def _newest(self) -> tuple[int, dict[str, Any]]:
         while True:
-            found = [NAME.fullmatch(path.name) for path in listing(self.run, recursive=False)]
+            found = [NAME.fullmatch(path.name) for path in listing(self.run, recursive=False, **OWN_CONNECTIONS)]
             if not (number := max((int(each[1]) for each in found if each), default=0)):
                 return 0, {}
             with suppress(FileNotFoundError):  # a newer one has replaced it
-                text = ask(url_of(self._file(number)), lambda filesystem, key: filesystem.cat_file(key))
+                text = ask(
+                    url_of(self._file(number)), lambda filesystem, key: filesystem.cat_file(key), **OWN_CONNECTIONS
+                )
                 with suppress(ValueError):
                     return number, dict(json.loads(text))
                 return number, {}
@@ -99,7 +107,11 @@ class Lease:
         content = json.dumps(
             {"format": 1, "token": token, "seconds": SECONDS, "renewal": secrets.token_hex(4)}
         ).encode()
-        ask(url_of(self._file(number)), lambda filesystem, key: filesystem.pipe_file(key, content, mode=mode))
+        ask(
+            url_of(self._file(number)),
+            lambda filesystem, key: filesystem.pipe_file(key, content, mode=mode),
+            **OWN_CONNECTIONS,
+        )
 
     def _file(self, number: int) -> Path:
         return self.run / f".lease-{number}"

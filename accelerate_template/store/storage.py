@@ -3,21 +3,23 @@
 import re
 import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..remote import FETCHED, Stat, as_url, ask, fetch, listing, local_path, side_by_side, url_of
-from .checkpoint import BEST, KEEP, LATEST, ORDERS, OUR_FILES, SUMS, step_of
+from .checkpoint import BEST, KEEP, LATEST, ORDERS, OUR_FILES, SUMS, list_checkpoints, step_of
 from .lease import Lease
 
 RECORDS = ["task.json", "config.yaml", "summary.json", "launches.jsonl", "evaluations.jsonl"]
 CHECKPOINT = re.compile(rf"(.*)/((?:{LATEST}|{BEST})/step-\d+)")
 # A launch that goes on fetches all else, such as what the task has written. These it fetches when it needs them.
-NOT_UP_FRONT = re.compile(rf"({LATEST}|{BEST}|{ORDERS}|pretrained|wandb/[^/]+)/.*|[^/]*\.safetensors|\..*")
+NOT_UP_FRONT = re.compile(
+    rf"({LATEST}|{BEST}|{ORDERS}|pretrained|wandb/[^/]+)/.*|(model|ema|reference)\.safetensors|\.(lease|lock).*"
+)
 OF_THE_MAIN_PROCESS = re.compile(r"(code|media|tensorboard)/.*|metrics\.jsonl|trace\.json")
-SMALL_FILE = 1 << 20  # bytes
+SMALL_FILE, LARGE_FILE = 1 << 20, 100 << 20  # bytes
 
 
 class Storage:
@@ -44,6 +46,9 @@ class Storage:
     def remove_leftovers(self, kind: str, step: int) -> None:
         """Removes checkpoints up to that step whose upload was cut short."""
 
+    def make_room(self, step: int) -> None:
+        """Lets the checkpoint of that step be replaced."""
+
 
 class Bucket(Storage):
     """A run at a URL. Its checkpoints are empty local folders, until `fetch` is asked for a file of one."""
@@ -52,7 +57,7 @@ class Bucket(Storage):
         super().__init__(run)
         self.lease = lease
         self.files: dict[Path, Stat | None] = {}  # that the store is known to have
-        self._sent: dict[Path, tuple[int, int]] = {}  # the size and the time of each local file that the store has too
+        self._sent: dict[Path, tuple[int, ...]] = {}  # the stamp of each local file that the store has too
         self._sending = threading.RLock()
 
     def open(self) -> None:
@@ -66,6 +71,10 @@ class Bucket(Storage):
             file for file, stat in self.files.items() if file.parent in at_the_top and stat and stat.size < SMALL_FILE
         ]
         self._fetch_all([*small, *(self.run / name for name in RECORDS)], is_main=False)
+
+    def fetch_for_loading(self) -> None:
+        """Brings what the task has written, as it may read that again. A larger file is taken for an export."""
+        self._fetch_all([file for file, stat in self.files.items() if stat and stat.size < LARGE_FILE], is_main=False)
 
     def fetch_for_training(self, is_main: bool) -> None:
         self._fetch_all(self.files, is_main)
@@ -104,7 +113,9 @@ class Bucket(Storage):
 
     def _send_if_changed(self, file: Path) -> None:
         try:
-            if (stamp := _stamp(file)) != self._sent.get(file) and stamp[1] != FETCHED:
+            stamp, is_known = _stamp(file), file in self.files or not self.lease  # the task may rename a copy
+            is_a_new_copy = stamp[1] == FETCHED and is_known and file not in self._sent
+            if stamp != self._sent.get(file) and not is_a_new_copy:
                 self._put(file, file)
             self._sent[file] = stamp
         except FileNotFoundError:
@@ -141,7 +152,7 @@ class Bucket(Storage):
             self._copy(file, Path(str(keep_as), file.name))
         for file in files:
             with suppress(FileNotFoundError):
-                ask(url_of(file), lambda filesystem, key: filesystem.rm_file(key))
+                self._write(file, lambda filesystem, key: filesystem.rm_file(key))
             self.files.pop(file, None)
         self._sent.pop(path, None)
 
@@ -151,6 +162,12 @@ class Bucket(Storage):
             if folder / SUMS not in self.files and not self._is_committed(folder):
                 with suppress(OSError):
                     self.remove(folder)
+
+    def make_room(self, step: int) -> None:
+        """Not if it is the only one, as a kill would then leave none."""
+        folder = self.run / LATEST / f"step-{step}"
+        if folder in (folders := list_checkpoints(self.run, LATEST, BEST)) and len(folders) > 1:
+            self.remove(folder / SUMS)
 
     def _is_committed(self, folder: Path) -> bool:
         return folder / SUMS in listing(folder, recursive=False)
@@ -164,33 +181,45 @@ class Bucket(Storage):
         self._put(file, target)
 
     def _put(self, file: Path, target: Path, **options: Any) -> None:
-        ask(url_of(target), lambda filesystem, key: filesystem.put_file(str(file), key, **options))
+        self._write(target, lambda filesystem, key: filesystem.put_file(str(file), key, **options))
         self.files[target] = None
 
     def _copy(self, source: Path, target: Path) -> None:
-        ask(url_of(source), lambda filesystem, key: filesystem.cp_file(key, url_of(target)))
+        self._write(source, lambda filesystem, key: filesystem.cp_file(key, url_of(target)))
+
+    def _write(self, path: Path, request: Callable[[Any, str], object]) -> None:
+        """Each try needs the lease, as another launch may take over while the store is out of reach."""
+
+        def with_the_lease(filesystem: Any, key: str) -> None:
+            if self.lease:
+                self.lease.confirm(unless_recent=True)
+            request(filesystem, key)
+
+        ask(url_of(path), with_the_lease)
 
     def _confirm(self) -> None:
         if self.lease:
             self.lease.confirm()
 
 
-def _stamp(file: Path) -> tuple[int, int]:
-    return (stat := file.stat()).st_size, stat.st_mtime_ns
+def _stamp(file: Path) -> tuple[int, ...]:
+    return (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ino
 
 
 def storage_of(run: Path) -> Storage:
     return Bucket(run) if url_of(run) else Storage(run)
 
 
-def open_run(name: str | Path, root: Path | None = None) -> Path:
+def open_run(name: str | Path, root: Path | None = None, to_load: bool = False) -> Path:
     """Returns the local path of a run or of one of its checkpoints. Of a URL, the small files are fetched now."""
     path = local_path(name, root)
     if as_url(name):
         run = Path(found[1]) if (found := CHECKPOINT.fullmatch(str(path))) else path
         if not root:  # an earlier call may have left it
             shutil.rmtree(run, ignore_errors=True)
-        Bucket(run).open()
+        (bucket := Bucket(run)).open()
+        if to_load:
+            bucket.fetch_for_loading()
     return path
 
 
@@ -210,8 +239,3 @@ def open_runs(name: str | Path, depth: int = 8) -> Path:
         shutil.rmtree(path, ignore_errors=True)
         look(path, depth)
     return path
-
-
-def fetch_folder(folder: Path) -> None:
-    if url_of(folder):
-        side_by_side(fetch, listing(folder))

@@ -28,6 +28,7 @@ from ..model.exports import convert_weights
 from ..model.weights import save_model
 from ..ranks import is_main_process, world_info_from_env
 from ..redaction import hide_argument
+from ..remote import fetch, url_of
 from ..run.setup import build_evaluator, place_task
 from ..step.evaluation import numbers_of
 from ..step.splits import open_splits
@@ -43,7 +44,7 @@ def evaluate_run(
     run: str | Path, weights: str = "final", split: str | None = None, overrides: Sequence[str] = ()
 ) -> dict[str, float]:
     """Returns the scores on a split, by default the run's first. An override of data.path gives that split's data."""
-    source = open_run(run)
+    source = open_run(run, to_load=True)
     run, path_key = run_of(source), "data.test_path" if split == "test" else "data.val_path"
     overrides = [re.sub(r"^data\.path=", f"{path_key}=", override) for override in overrides]
     config, record = read_run(run, overrides)
@@ -86,16 +87,15 @@ def evaluate_run(
         has_changed_data or any(override.startswith(("data.", "task.", "model.", "seed")) for override in overrides)
     ):
         _warn_of_other_scores(scores, summary, weights, is_sampled=evaluator.has_sample)
+    wandb = WandbTracker(config, run, "eval")
+    wandb.log(scores)
+    wandb.finish()
     if is_main_process():
         if changed := changed_files(run):
             note(f"these scores are by other code than the run's: {name_files(changed)} changed since")
         line = {"step": summary.get("step"), "split": split, "weights": weights}
         line |= {"overrides": list(map(hide_argument, overrides))}
         _record_evaluation(run, {"format": FORMAT, **line, "scores": scores})
-    wandb = WandbTracker(config, run, "eval")
-    wandb.log(scores)
-    wandb.finish()
-    if is_main_process():
         _send_evaluation(run)
     return scores
 
@@ -144,8 +144,10 @@ def _warn_of_other_scores(scores: dict[str, float], summary: Json, weights: str,
 
 def _record_evaluation(run: Path, line: Json) -> None:
     """Appends a line for report.py. Its step tells whether the run has been trained further since."""
+    if url_of(run):  # another evaluation may have added its line meanwhile
+        (run / "evaluations.jsonl").unlink(missing_ok=True)
     try:
-        with (run / "evaluations.jsonl").open("a") as file:
+        with fetch(run / "evaluations.jsonl").open("a") as file:
             file.write(strict_json(line) + "\n")
     except OSError as error:
         warn(f"report.py will not show these scores, as {error.filename} cannot be written: {error.strerror}")

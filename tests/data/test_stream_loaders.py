@@ -9,7 +9,7 @@ from tests.support import streams
 from tests.support.launches import FSDP, many, train_here
 from tests.support.streams import reads, trained_on, words, write_shards
 
-from accelerate_template import UserError, evaluate_run
+from accelerate_template import UserError, evaluate_run, load_task
 
 STOP = "run.time_limit=1e-9"
 
@@ -137,6 +137,11 @@ def test_micro_batches_by_length_train_and_score_the_same(run, tmp_path):
         assert_close(other, whole, 1e-6)
         assert ids_scored(other) == ids_scored(whole) == sorted(ids_scored(whole))
     assert curve(run, "items") == curve(run, "examples") == list(range(16, 257, 16))
+
+
+def test_a_micro_batch_that_only_keeps_a_rank_in_step_leaves_no_trace(run):
+    train(run, *words(streams.RaggedWithStatistics, run, "train.micro_batch_tokens=30"), processes=2).ok()
+    assert load_task(run).seen == 16 * 8
 
 
 def test_a_batch_sampler_and_a_missing_length_are_refused(run, monkeypatch):

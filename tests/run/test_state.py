@@ -13,7 +13,7 @@ from accelerate_template.store.checkpoint import Checkpoint
 
 STOP = "run.time_limit=1e-9"
 ODD = [stateful.OtherType, stateful.Refreshed, stateful.PlainTensor, stateful.Objects, stateful.Streamed]
-ODD += [idioms.SecondOptimizer]
+ODD += [idioms.SecondOptimizer, stateful.Lazily]
 
 
 @pytest.mark.parametrize("task", ODD)
@@ -73,6 +73,16 @@ def test_a_tasks_scheduler_wins_unless_a_schedule_is_chosen(run, tmp_path, capsy
     train_here(chosen := tmp_path / "chosen", *unset, "schedule.kind=cosine", STOP)
     train_here(chosen, *unset)
     assert curve(chosen, "lr")[10] > 0.01
+
+
+def test_a_change_holds_although_its_launch_is_killed_before_a_checkpoint(run, tmp_path):
+    for folder in (run, tmp_path / "unbroken"):
+        here(folder, stateful.Halves, STOP)
+    changed = ["task.first=24", "run.allow_changes=true"]
+    assert train(run, *words(stateful.Halves, *changed), env={"KILL_AT": "2"}).statuses == [-9]
+    for folder in (run, tmp_path / "unbroken"):
+        here(folder, stateful.Halves, *changed)
+    assert outcome(run) == outcome(tmp_path / "unbroken")
 
 
 def test_other_settings_of_an_order_hold_from_the_next_step(run, tmp_path):

@@ -10,10 +10,11 @@ import pytest
 import yaml
 
 from tests import stand_ins
-from tests.launching import ROOT, TOY, Job, assert_close, free_port, outcome, script, summary, train, wait_until
-from tests.support import streams
+from tests.launching import ROOT, TOY, Job, assert_close, free_port, outcome, rows, script, summary, train, wait_until
+from tests.run.test_going_on import Hungry
+from tests.support import idioms, stateful, streams
 from tests.support.buckets import CREDENTIALS, Bucket, s3_server
-from tests.support.launches import FSDP, many
+from tests.support.launches import FSDP, many, words
 from tests.support.releases import copy_of, stored
 
 pytestmark = pytest.mark.slow
@@ -168,8 +169,9 @@ def test_a_second_launch_is_refused_while_the_first_lives_and_takes_over_if_it_o
 
 def test_what_is_wrong_with_a_url_is_one_message_before_the_first_step(bucket, tmp_path):
     script("train.py", TOY, "run.dir=s3://no-such-bucket/a", cwd=ROOT).refused("s3://no-such-bucket/a does not exist")
+    script("train.py", TOY, "run.dir=simplecache::s3://bucket/a").refused("is no folder")
     script("train.py", TOY, "run.dir=abfs://bucket/a").refused("needs a driver")
-    script("train.py", TOY, "run.dir=s3://name:hunter2hunter2@bucket/a").refused("no password")
+    script("train.py", TOY, "run.dir=s3://name:" + "hunter2hunter2@bucket/a").refused("no password")
     script("train.py", f"data.path={bucket.url}/none.csv", f"run.dir={bucket.url}/a").refused("none.csv: no such")
     bucket.files.pipe(f"{bucket.url}/mine/model.safetensors", b"mine")
     launch(bucket, TOY, run="mine").refused("would overwrite its model.safetensors")
@@ -190,9 +192,44 @@ def test_a_run_that_is_copied_in_and_out_continues_and_a_damaged_checkpoint_is_s
     assert_close(copy, stored(3, "one-finished"), 1e-4)
 
 
+class Rotating(idioms.Base):
+    """Keeps files of its own in the run folder, and renames one."""
+
+    def after_step(self, done):
+        (folder := self.run_info.dir / "own").mkdir(exist_ok=True)
+        if (file := folder / "new.safetensors").exists():
+            file.replace(folder / "old.txt")
+        file.write_text(str(self.run_info.step))
+
+    def evaluate(self):
+        return {"old": float((self.run_info.dir / "own/old.txt").read_text())}
+
+
+def test_a_tasks_own_files_come_back(bucket):
+    for _ in range(3):
+        launch(bucket, *words(Rotating, STOP)).ok()
+    assert json.loads(script("eval.py", f"{bucket.url}/a").ok().out)["val/old"] == 1
+
+
+def test_a_checkpoint_from_before_its_evaluation_is_replaced(bucket):
+    settings = words(stateful.Signalled, "train.steps=6")
+    for env, is_pending in [({"SIGNAL_IN": "step"}, True), ({}, False)]:
+        launch(bucket, *settings, env=env).ok()
+        state = json.loads(bucket.files.cat(f"{bucket.url}/a/checkpoints/step-6/state.json"))["state"]
+        assert state["progress"]["is_pending"] == is_pending
+
+
+def test_a_fault_on_the_second_machine_is_saved_and_remembered(bucket, tmp_path):
+    bucket.bytes_a_second = 3e5
+    argv = ["train.py", *words(Hungry, "train.micro_batch_size=auto"), f"run.dir={bucket.url}/a"]
+    assert "Step 7 is saved" in [job.wait() for job in on_machines(2, tmp_path / "disks", *argv)][1].err
+    copy = bucket.download("a", tmp_path / "copy")
+    assert max(steps_saved(bucket)) == rows(copy)[-1]["step"] == 7 and summary(copy)["micro_batch_size"] == 3
+
+
 def test_a_sweep_runs_in_a_bucket_and_repeats_nothing(bucket):
-    words = ["sweep.py", TOY, "train.steps=2", "seed=0,1", "--jobs=2", f"run.dir={bucket.url}/grid"]
-    assert script(*words).ok().out.count("finished") == 2 and "0 of them left" in script(*words).ok().out
+    argv = ["sweep.py", TOY, "train.steps=2", "seed=0,1", "--jobs=2", f"run.dir={bucket.url}/grid"]
+    assert script(*argv).ok().out.count("finished") == 2 and "0 of them left" in script(*argv).ok().out
     assert {"seed=0/model.safetensors", "seed=1.log"} <= bucket.names("grid")
 
 

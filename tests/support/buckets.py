@@ -19,7 +19,10 @@ import s3fs
 
 from accelerate_template.testing.launching import free_port, wait_until
 
-CREDENTIALS = {"AWS_ACCESS_KEY_ID": "made-up-name", "AWS_SECRET_ACCESS_KEY": "made-up-password-0123456789"}
+# In pieces, or a run would leave this file out of its copy of the code.
+CREDENTIALS = dict(
+    zip(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], ["made-up" + "-name", "made-up" + "-0123456789"], strict=True)
+)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Tasks whose state lies in odd places, and tasks that fail once, where FAIL_IN says."""
 
 import copy
+import functools
 import os
 import signal
 import time
@@ -72,6 +73,23 @@ class Objects(Base):
     def after_step(self, done):
         self.meter.update(self.model[-1].bias.item())
         self.hidden["target"][0].weight.data.lerp_(self.model[0].weight.data, 0.1)
+
+
+class Lazily(Base):
+    @functools.cached_property
+    def judge(self):
+        torch.manual_seed(0)
+        return nn.Linear(1, 1).eval()
+
+    @functools.cached_property
+    def meter(self):
+        return AverageMeter()
+
+    def errors(self, batch):
+        return super().errors(batch) * (1 + self.judge.bias.item() ** 2 + self.meter.count / 10)
+
+    def after_step(self, done):
+        self.meter.update(1)
 
 
 class Streamed(Base):
@@ -231,6 +249,9 @@ class Counter(nn.Module):
     calls = 0
     update_count = property(lambda self: self.calls)
 
+    def compute(self):
+        return self.calls
+
 
 class WithAMetric(Base):
     def network(self):
@@ -239,7 +260,11 @@ class WithAMetric(Base):
 
     def forward(self, batch):
         self.accuracy.calls += 1
+        assert self.accuracy.compute()
         return super().forward(batch)
+
+    def evaluate(self):
+        return {"accuracy": self.accuracy.compute()}
 
 
 class Shown(Base):

@@ -153,6 +153,16 @@ class Ragged(Indexed):
         return super().forward(batch)
 
 
+class RaggedWithStatistics(Ragged):
+    def build_model(self):
+        self.register_buffer("seen", torch.zeros(()))
+        return super().build_model()
+
+    def forward(self, batch):
+        self.seen += len(batch["id"]) * self.training
+        return super().forward(batch)
+
+
 class Counting(list):
     """A loader that counts its epochs itself."""
 
