@@ -63,9 +63,11 @@ class Checkpointer:
 
     def is_last_one_saved(self) -> bool:
         """Waits until rank 0 has committed it. Unlike `wait`, one rank can call this alone."""
+        if self.writing and self.writing.exception():  # rank 0 would wait for this shard for ever
+            return False
         if self.writing and (job := Job.current):
             return job.wait_for(f"{self._key}/is_saved") == b"True"
-        return not (self.writing and self.writing.exception())
+        return True
 
     def save_after_fault(self, step: int, alone: bool) -> None:
         """Writes a checkpoint now, and removes no other. Collective, unless this rank has the whole state `alone`."""

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import sys
 import time
 
 import pytest
@@ -49,11 +50,12 @@ def launch(bucket, *settings, run="a", **options):
     return script("train.py", *settings, f"run.dir={bucket.url}/{run}", **options)
 
 
-def on_machines(count, disks, *argv):
+def on_machines(count, disks, *argv, **options):
     """Each has a disk of its own, which is empty."""
     shutil.rmtree(disks, ignore_errors=True)
     group = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "LOCAL_RANK": "0"}
-    return [Job(*argv, env=group | {"RANK": str(rank), "XDG_CACHE_HOME": f"{disks}/{rank}"}) for rank in range(count)]
+    envs = [group | {"RANK": str(rank), "XDG_CACHE_HOME": f"{disks}/{rank}"} for rank in range(count)]
+    return [Job(*argv, env=env, **options) for env in envs]
 
 
 def steps_saved(bucket, run="a"):
@@ -119,7 +121,7 @@ def test_two_machines_that_are_killed_and_wiped_end_as_an_unbroken_run(layout, b
         bucket.holds = bucket.held.clear() or ""
     bucket.files.copy(f"{bucket.url}/a/", f"{bucket.url}/alone/", recursive=True)
     bucket.fetched()
-    for job in on_machines(2, tmp_path / "disks", *argv):
+    for job in on_machines(2, tmp_path / "disks", sys.executable, *argv, processes=None):  # a fork would skip atexit
         job.wait().ok()
     assert sum(key.endswith("/tensors.safetensors") for key in bucket.fetched()) == 2  # once for each machine
     assert outcome(bucket.download("a", tmp_path / "copy")) == outcome(run) and not [*tmp_path.glob("disks/**/step-*")]
