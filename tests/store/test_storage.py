@@ -119,10 +119,11 @@ def test_two_machines_that_are_killed_and_wiped_end_as_an_unbroken_run(layout, b
         assert bucket.held.wait(60) if bucket.holds else not time.sleep(generator.uniform(0, 0.15))
         assert -9 in [job.kill().statuses[0] for job in jobs]
         bucket.holds = bucket.held.clear() or ""
-    bucket.files.copy(f"{bucket.url}/a/", f"{bucket.url}/alone/", recursive=True)
+    for name in bucket.names("a"):  # one by one, as SeaweedFS refuses to copy a folder
+        bucket.files.cp_file(f"{bucket.url}/a/{name}", f"{bucket.url}/alone/{name}")
     bucket.fetched()
     for job in on_machines(2, tmp_path / "disks", sys.executable, *argv, processes=None):  # a fork would skip atexit
-        job.wait().ok()
+        job.wait(100 * KILLS).ok()
     assert sum(key.endswith("/tensors.safetensors") for key in bucket.fetched()) == 2  # once for each machine
     assert outcome(bucket.download("a", tmp_path / "copy")) == outcome(run) and not [*tmp_path.glob("disks/**/step-*")]
     assert {name.split("/")[1] for name in bucket.names("a") if "checkpoints/" in name} == {
@@ -170,7 +171,8 @@ def test_a_second_launch_is_refused_while_the_first_lives_and_takes_over_if_it_o
 
 
 def test_what_is_wrong_with_a_url_is_one_message_before_the_first_step(bucket, tmp_path):
-    script("train.py", TOY, "run.dir=s3://no-such-bucket/a", cwd=ROOT).refused("s3://no-such-bucket/a does not exist")
+    if "S3_ENDPOINT" not in os.environ:  # SeaweedFS makes a missing bucket
+        script("train.py", TOY, "run.dir=s3://no-such-bucket/a").refused("s3://no-such-bucket/a does not exist")
     script("train.py", TOY, "run.dir=simplecache::s3://bucket/a").refused("is no folder")
     script("train.py", TOY, "run.dir=abfs://bucket/a").refused("needs a driver")
     script("train.py", TOY, "run.dir=s3://name:" + "hunter2hunter2@bucket/a").refused("no password")
