@@ -31,6 +31,7 @@ URL = re.compile(r"([a-z][a-z\d+]+):/(/?)(.+)")  # a Path has made one slash of 
 FIRST_PATIENCE, PATIENCE = 30, 3600  # seconds, for a store that has not answered yet, and for one that has
 FETCHED = 10**9  # the time in ns of a copy that is as it came
 DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+ONLY_IF_NEW = {"mode": "create"}  # for `put_file`, which else raises FileExistsError
 _have_answered: set[str] = set()
 _in_use: dict[Path, IO[str]] = {}
 
@@ -138,6 +139,15 @@ def listing(folder: Path, recursive: bool = True, **options: Any) -> dict[Path, 
 def _stat_of(entry: dict[str, Any]) -> Stat | None:
     version = next((entry[key] for key in ("ETag", "etag", "crc32c", "mtime", "created") if entry.get(key)), "")
     return None if entry["type"] == "directory" else Stat(entry["size"], zlib.crc32(str(version).encode()))
+
+
+def only_if_unchanged(path: Path) -> dict[str, str]:
+    """Is like ONLY_IF_NEW, for replacing the file that the store has now. Only S3's driver offers that."""
+    try:
+        entry = ask(url_of(path), lambda filesystem, key: filesystem.info(key))
+    except FileNotFoundError:
+        return ONLY_IF_NEW
+    return {"IfMatch": entry["ETag"]} if "ETag" in entry else {}
 
 
 def fetch(path: Path, time_ns: int = FETCHED) -> Path:

@@ -247,6 +247,25 @@ def run_on_each(compute: Callable[[], T], meanwhile: Callable[[str], None] = lam
     return [json.loads(line) for line in job.store.get(key).splitlines()]
 
 
+def collect_on_main(compute: Callable[[], T], key: str | None) -> list[T]:
+    """Runs `compute` on every rank. Only rank 0 waits, and gets the results by rank, or raises another's error too.
+
+    A thread may call it, with a key from `Job.next_key`. Without a key, this rank is the only one.
+    """
+    if not (key and (job := Job.current)):
+        return [compute()]
+    try:
+        own = compute()
+    except Exception as error:
+        job.store.set(f"{key}/{job.rank}", json.dumps({"error": str(error)}))
+        raise
+    job.store.set(f"{key}/{job.rank}", json.dumps({"result": own}))
+    reports = [json.loads(job.wait_for(f"{key}/{rank}")) for rank in range(job.world_size) if job.rank == 0]
+    if errors := [report["error"] for report in reports if "error" in report]:
+        raise RunError(errors[0])
+    return [report["result"] for report in reports]
+
+
 def main_process_first(compute: Callable[[], T]) -> T:
     """Runs `compute` on rank 0 and only then on the others, which find its caches full. Collective."""
     results: list[T] = []

@@ -148,13 +148,13 @@ class Loop(ABC):
 
     def loss(self, metrics: dict[str, Any]) -> Tensor:
         """Notes what the task's `forward` returned, and returns the micro-batch's mean loss."""
-        if not (self._pass and self.gradients.optimizer.is_accumulating):
+        if not self.is_in_a_pass:
             raise UserError("run.loss belongs inside `for inputs in run.micro_batches(batch, optimizer)`")
         return self.gradients.mean_loss(metrics)
 
     @property
     def is_in_a_pass(self) -> bool:
-        return any(optimizer.is_accumulating for optimizer in self.parts.optimizers)
+        return self._pass is not None and self.gradients.optimizer.is_accumulating
 
     @property
     def can_update(self) -> bool:
@@ -189,7 +189,7 @@ class Loop(ABC):
         """Moves `progress` past the step that is under way, if there is one."""
         if self.batch is None:
             return
-        if self._pass and self.gradients.optimizer.is_accumulating:
+        if self.is_in_a_pass:
             raise UserError("the loop over run.micro_batches must run to its end, where the gradients are summed")
         if self.calls:
             self.calls.require()

@@ -6,22 +6,23 @@ checkpoint.py has the format of a single one, and its atomic commit.
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..console import warn
-from ..distributed.rendezvous import Job, barrier, run_on_main
+from ..distributed.rendezvous import Job, barrier, collect_on_main, run_on_main
 from ..errors import RunError
 from ..files import atomic_write, fsync
 from ..ranks import get_rank
 from ..remote import fetch
 from . import checkpoint
 from .checkpoint import BEST, KEEP, LATEST, ORDERS, STATE, Snapshot, list_checkpoints, shard_name, step_of
-from .storage import Bucket, Storage
+from .storage import Storage
 
 
 class Checkpointer:
@@ -55,26 +56,23 @@ class Checkpointer:
         self.wait()
         snapshot, self._orders = checkpoint.take_snapshot(self.get_state(), get_rank()), self.get_orders()
         kinds = [kind for kind, is_wanted in [(BEST, best), (LATEST, latest)] if is_wanted]
-        key = Job.current.next_key() if Job.current else ""
-        self.writing = self._writer.submit(self._write, step, kinds, snapshot, get_rank(), key, prune=True)
+        self._key = key = Job.current.next_key() if Job.current else ""
+        self.writing = self._writer.submit(self._write, step, kinds, snapshot, key, prune=True)
         if (job := Job.current) and job.rank == 0:
             self.writing.add_done_callback(lambda done: job.store.set(f"{key}/is_saved", str(not done.exception())))
-        self._key = key
 
     def is_last_one_saved(self) -> bool:
         """Waits until rank 0 has committed it. Unlike `wait`, one rank can call this alone."""
-        if self.writing and self.writing.exception():  # rank 0 would wait for this shard for ever
-            return False
         if self.writing and (job := Job.current):
             return job.wait_for(f"{self._key}/is_saved") == b"True"
-        return True
+        return not (self.writing and self.writing.exception())
 
     def save_after_fault(self, step: int, alone: bool) -> None:
         """Writes a checkpoint now, and removes no other. Collective, unless this rank has the whole state `alone`."""
         self.wait_quietly()
         rank = 0 if alone else get_rank()
         snapshot, self._orders = checkpoint.take_snapshot(self.get_state(), rank), self.get_orders()
-        self._write(step, [LATEST], snapshot, rank, "fault/shard", prune=False)
+        self._write(step, [LATEST], snapshot, None if alone else "fault/shard", prune=False)
 
     def wait(self) -> None:
         """Waits until the last checkpoint is on the disk, however slow that is. Collective."""
@@ -92,46 +90,52 @@ class Checkpointer:
         if self.writing and self.writing.done():
             self.writing.result()
 
-    def _write(self, step: int, kinds: list[str], snapshot: Snapshot, rank: int, key: str, prune: bool) -> None:
+    def _write(self, step: int, kinds: list[str], snapshot: Snapshot, key: str | None, prune: bool) -> None:
+        """The ranks meet under the `key`. Without one, this rank writes alone."""
         *copies, folder = [self.run / kind / f"step-{step}" for kind in kinds]
         partial = folder.with_name(f".partial-{folder.name}-{self._launch}")
-        job = Job.current if prune and isinstance(self.storage, Bucket) else None
-        if rank and self.is_sender:
-            self.storage.send()
-        if job:  # what a task has written on another machine goes before the commit too
-            job.store.set(f"{key}/sent/{rank}", "")
-            for other in range(job.world_size) if rank == 0 else ():
-                job.wait_for(f"{key}/sent/{other}")
-        if rank >= snapshot.shards:
-            return
+        rank = 0 if key is None else get_rank()
+
+        def write_own_part() -> str:
+            with self._explaining_failure(folder):
+                if rank and self.is_sender:  # what a task has written on this machine goes before the commit too
+                    self.storage.send()
+                if rank >= snapshot.shards:
+                    return ""
+                self.check_folder()
+                checksum = checkpoint.write_shard(partial, snapshot, rank)
+                self.storage.send_shard(partial / shard_name(rank), [folder, *copies])
+                return checksum
+
         try:
-            self.check_folder()
-            checksums = [checkpoint.write_shard(partial, snapshot, rank)]
-            self.storage.send_shard(partial / shard_name(rank), [folder, *copies])
-            if snapshot.shards > 1 and (job := Job.current):
-                job.store.set(f"{key}/{rank}", checksums[0])  # our last touch, as rank 0 may now rename the folder
-                checksums += [
-                    job.wait_for(f"{key}/{other}").decode() for other in range(1, snapshot.shards) if not rank
-                ]
+            checksums = collect_on_main(write_own_part, key)
             if rank == 0:
-                self._write_orders()
-                checkpoint.write_manifest(partial, snapshot, checksums)
-                self._commit(partial, copies, folder)
-                for kind in kinds if prune else ():
-                    self._prune(kind, step)
-                self._prune_orders()
-        except OSError as error:
-            self.check_folder()
+                with self._explaining_failure(folder):
+                    self._write_orders()
+                    checkpoint.write_manifest(partial, snapshot, checksums)
+                    self._commit(partial, copies, folder)
+                    for kind in kinds if prune else ():
+                        self._prune(kind, step)
+                    self._prune_orders()
+        except RunError:
+            self.check_folder()  # the path may lead to another's folder by now
             for leftover in self.run.glob("*/.partial-*") if rank == 0 else ():
                 shutil.rmtree(leftover, ignore_errors=True)
+            raise
+
+    @contextmanager
+    def _explaining_failure(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
             raise RunError(f"cannot write {folder}: {error.strerror}. Earlier checkpoints are intact.") from None
 
     def _write_orders(self) -> None:
-        for name, order in self._orders.items():
-            if (file := self.run / ORDERS / name) not in self.storage.glob(f"{ORDERS}/*"):
-                file.parent.mkdir(exist_ok=True)
-                with atomic_write(file) as partial, partial.open("wb") as content:
-                    np.save(content, order)
+        stored = {file.name for file in self.storage.glob(f"{ORDERS}/*")}
+        for name in self._orders.keys() - stored:
+            (self.run / ORDERS).mkdir(exist_ok=True)
+            with atomic_write(self.run / ORDERS / name) as partial, partial.open("wb") as content:
+                np.save(content, self._orders[name])
 
     def _prune_orders(self) -> None:
         if others := [file for file in self.storage.glob(f"{ORDERS}/*.npy") if file.name not in self._orders]:

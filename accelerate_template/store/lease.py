@@ -20,9 +20,8 @@ from ..errors import RunError, UserError
 from ..remote import ask, listing, url_of
 
 SECONDS, MOST_SECONDS = float(os.environ.get("LEASE_SECONDS", 30)), 80
-OWN_CONNECTIONS: dict[str, Any] = {
-    "use_listings_cache": False
-}  # other options give another client than that of uploads
+# With other options, fsspec gives another client than the one that is busy with uploads.
+OWN_CONNECTIONS: dict[str, Any] = {"use_listings_cache": False}
 NAME = re.compile(r"\.lease-(\d+)")
 
 

@@ -8,7 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..remote import FETCHED, Stat, as_url, ask, fetch, listing, local_path, side_by_side, url_of
+from ..remote import (
+    FETCHED,
+    ONLY_IF_NEW,
+    Stat,
+    as_url,
+    ask,
+    fetch,
+    listing,
+    local_path,
+    only_if_unchanged,
+    side_by_side,
+    url_of,
+)
 from .checkpoint import BEST, KEEP, LATEST, ORDERS, OUR_FILES, SUMS, list_checkpoints, step_of
 from .lease import Lease
 
@@ -124,7 +136,7 @@ class Bucket(Storage):
 
     def send_shard(self, file: Path, folders: list[Path]) -> None:
         if folders := [folder for folder in folders if not self._is_committed(folder)]:
-            self._put_with_care(file, folders[0] / file.name)
+            self._put(file, folders[0] / file.name)
         for folder in folders[1:]:
             self._confirm()
             self._copy(folders[0] / file.name, folder / file.name)
@@ -140,7 +152,7 @@ class Bucket(Storage):
         for file in files:
             if file.name == SUMS:
                 self._confirm()
-            self._put_with_care(file, folder / file.name)
+            self._put(file, folder / file.name)
 
     def remove(self, path: Path, keep_as: Path | None = None) -> None:
         self._confirm()
@@ -172,16 +184,21 @@ class Bucket(Storage):
     def _is_committed(self, folder: Path) -> bool:
         return folder / SUMS in listing(folder, recursive=False)
 
-    def _put_with_care(self, file: Path, target: Path) -> None:
-        """A launch that has lost its lease unawares must not replace what the next one has written."""
-        if target not in self.files:
-            with suppress(FileExistsError):
-                return self._put(file, target, mode="create")
-        self._confirm()
-        self._put(file, target)
+    def _put(self, file: Path, target: Path) -> None:
+        """A launch that has lost its lease must not replace what the next one wrote, however late its upload lands."""
 
-    def _put(self, file: Path, target: Path, **options: Any) -> None:
-        self._write(target, lambda filesystem, key: filesystem.put_file(str(file), key, **options))
+        def put(**condition: str) -> None:
+            self._write(target, lambda filesystem, key: filesystem.put_file(str(file), key, **condition))
+
+        condition = ONLY_IF_NEW
+        if target in self.files:
+            condition = only_if_unchanged(target)
+            self._confirm()  # so what is there now is not the next launch's
+        try:
+            put(**condition)
+        except FileExistsError:  # our own first try may have arrived
+            self._confirm()
+            put()
         self.files[target] = None
 
     def _copy(self, source: Path, target: Path) -> None:

@@ -161,13 +161,15 @@ def test_a_second_launch_is_refused_while_the_first_lives_and_takes_over_if_it_o
     first = Job("train.py", *settings, f"run.dir={bucket.url}/a")
     wait_until(lambda: steps_saved(bucket), job=first)
     launch(bucket, *settings).refused(f"{bucket.url}/a is in use by another launch")
+    bucket.detains = "summary.json"
+    assert bucket.held.wait(60)
     first.family()[0].suspend()
     launch(bucket, *settings, STOP).ok()
-    before = steps_saved(bucket)
+    before = bucket.contents("a")
+    bucket.let_go.set()
     first.family()[0].resume()
     first.wait().refused("has taken", status=1)
-    assert sorted(steps_saved(bucket)) == sorted(before)
-    assert json.loads(bucket.files.cat(f"{bucket.url}/a/summary.json"))["status"] == "stopped"
+    assert bucket.contents("a") == before and json.loads(before["summary.json"])["status"] == "stopped"
 
 
 def test_what_is_wrong_with_a_url_is_one_message_before_the_first_step(bucket, tmp_path):

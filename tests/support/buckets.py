@@ -52,6 +52,10 @@ class Forwarding(BaseHTTPRequestHandler):
         proxy = self.server
         proxy.requests.append(f"{self.command} {self.path}")
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.command == "PUT" and proxy.detains and proxy.detains in self.path:
+            proxy.detains = ""
+            proxy.held.set()
+            proxy.let_go.wait()
         if self.command == "PUT" and proxy.holds and proxy.holds in self.path:
             proxy.held.set()
             while proxy.holds:
@@ -100,7 +104,9 @@ class Bucket(ThreadingHTTPServer):
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), Forwarding)
         self.target, self.requests, self.dice = target, [], random.Random(0)
-        self.faults, self.always, self.holds, self.held = 0, "", "", threading.Event()
+        self.faults, self.always = 0, ""
+        self.holds, self.held = "", threading.Event()  # uploads with this in their name wait, and are then dropped
+        self.detains, self.let_go = "", threading.Event()  # the next such upload arrives only when it is let go
         self.bytes_a_second, self.link = float("inf"), threading.Lock()
         key, secret = CREDENTIALS.values()
         self.files = s3fs.S3FileSystem(
@@ -122,6 +128,9 @@ class Bucket(ThreadingHTTPServer):
 
     def names(self, run):
         return {name.partition(f"/{run}/")[2] for name in self.files.find(f"{self.url}/{run}")}
+
+    def contents(self, run):
+        return {name: self.files.cat(f"{self.url}/{run}/{name}") for name in self.names(run) if ".lease" not in name}
 
     def download(self, run, folder):
         self.files.get(f"{self.url}/{run}/", f"{folder}/", recursive=True)
