@@ -21,9 +21,10 @@ from .distributed.shutdown import restart_if_out_of_memory, run_script
 from .errors import RunError, UserError
 from .files import strict_json, write_rows
 from .log.trackers import init_wandb
+from .model.frozen import freeze_pretrained
 from .model.large_models import frozen_copy, load_later, weights_can_wait, without_weights
 from .model.metrics import AverageMeter, Collect, Mean, reduce_loss
-from .model.modules import freeze_pretrained, get_param_count
+from .model.modules import get_param_count
 from .model.optim import build_optimizer
 from .model.weights import load_model, save_model
 from .project import __version__, register_project

@@ -22,9 +22,11 @@ from .distributed.fsdp import call_with_whole_weights
 from .distributed.group import all_gather_object, current_forward
 from .errors import UserError
 from .model.exports import export_pretrained, pretrained_part
+from .model.frozen import frozen_tensors, plain_state
 from .model.large_models import building_model
 from .model.metrics import Sums, add_to
-from .model.modules import eval_mode, frozen_tensors, map_leaves, plain_state
+from .model.modes import eval_mode
+from .model.modules import map_leaves
 from .model.optim import build_optimizer
 from .model.serialize import pack
 from .ranks import get_rank, get_world_size

@@ -15,8 +15,8 @@ from ..config import trust
 from ..data.seeds import reseed
 from ..distributed.devices import dtype_named
 from ..errors import UserError, cause_of
+from ..model.frozen import freeze_pretrained
 from ..model.large_models import load_later, weights_can_wait, without_weights
-from ..model.modules import freeze_pretrained
 from ..readers.formats import reading
 
 GENERATION, MORE_TEMPLATES = "generation_config.json", "additional_chat_templates"

@@ -29,7 +29,9 @@ from ..distributed.fsdp import make_mesh, shard, shard_rows
 from ..distributed.group import broadcast_tensors
 from ..distributed.rendezvous import barrier, main_process_first
 from ..ranks import get_rank, get_world_size
-from .modules import begin_training, copy_frozen, named_tensors, tensors_in
+from .frozen import copy_frozen
+from .modes import begin_training
+from .modules import named_tensors, tensors_in
 from .recompute import checkpoint_activations
 from .tensor_files import StoredTensor, tensors_of_file
 

@@ -13,7 +13,8 @@ from ..distributed.fsdp import is_sharded
 from ..errors import UserError
 from ..ranks import is_main_process
 from ..remote import fetch
-from .modules import frozen_tensors, plain_name, plain_state, resize_buffer, unwrap
+from .frozen import frozen_tensors, plain_state
+from .modules import plain_name, resize_buffer, unwrap
 from .serialize import pack, unpack
 from .tensor_files import read_like, read_whole, tensors_of_file, write_tensors
 

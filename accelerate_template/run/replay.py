@@ -25,7 +25,7 @@ from ..log.launches import changed_files, describe_layout, read_launches
 from ..log.logger import parse_row, read_lines
 from ..log.window import layer_norms, phase_key
 from ..model.metrics import averages
-from ..model.modules import eval_mode
+from ..model.modes import eval_mode
 from ..step.gradients import StepResult
 from ..step.optimizers import PhaseOptimizer
 from ..task import overrides

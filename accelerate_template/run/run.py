@@ -22,7 +22,8 @@ from ..log.launches import LaunchRecord, describe_layout
 from ..log.logger import Logger, copy_log
 from ..log.profiling import profiled
 from ..model.buffers import warn_of_drift
-from ..model.modules import frozen_count, get_param_count
+from ..model.frozen import frozen_count
+from ..model.modules import get_param_count
 from ..ranks import is_main_process
 from ..remote import fetch, local_path, url_of
 from ..step.non_finite import Diverged

@@ -11,7 +11,8 @@ from ..distributed.agreement import begin_stage, require_on_all
 from ..distributed.group import all_reduce_numbers
 from ..distributed.rendezvous import barrier
 from ..distributed.stopping import StopRequest
-from ..model.modules import modules_with_extra_state, preserving, saved_tensors
+from ..model.frozen import preserving, saved_tensors
+from ..model.modules import modules_with_extra_state
 from ..step.evaluation import Scores, numbers_of
 from ..step.evaluation_weights import evaluation_weights
 from ..step.kept import Kept

@@ -14,8 +14,8 @@ from ..distributed.devices import DTYPES
 from ..distributed.rendezvous import barrier, run_on_main
 from ..errors import UserError
 from ..files import digest
+from ..model.frozen import frozen_checksum, frozen_tensors, refresh_frozen_copies
 from ..model.large_models import Placement
-from ..model.modules import frozen_checksum, frozen_tensors, refresh_frozen_copies
 from ..step.best import BestScore
 from ..step.evaluation import Evaluator
 from ..step.progress import Progress

@@ -13,7 +13,9 @@ from ..console import note, warn
 from ..data.datasets import Feed
 from ..errors import UserError
 from ..log.window import MetricWindow, phase_key
-from ..model.modules import Switches, frozen_checksum, named_tensors, plain_name, plain_state, refresh_frozen_copies
+from ..model.frozen import frozen_checksum, plain_state, refresh_frozen_copies
+from ..model.modes import Switches
+from ..model.modules import named_tensors, plain_name
 from ..model.serialize import pack
 from ..model.tensor_files import StoredTensor, read_like, read_whole
 from ..model.weights import load_weights

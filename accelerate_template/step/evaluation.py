@@ -24,7 +24,7 @@ from ..distributed.rendezvous import barrier
 from ..errors import UserError
 from ..model.buffers import Buffers
 from ..model.metrics import Collect, Sums, add_to, averages, loss_terms, sums_of, sums_on_host
-from ..model.modules import eval_mode
+from ..model.modes import eval_mode
 from ..ranks import is_distributed
 from ..task import Task, overrides
 

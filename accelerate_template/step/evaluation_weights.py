@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from ..model.modules import plain_name, preserving
+from ..model.frozen import preserving
+from ..model.modules import plain_name
 from .optimizers import PhaseOptimizer, optimizers_with_modes
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..data.datasets import has_state, is_hub_stream
 from ..errors import UserError
-from ..model.modules import frozen_checksum, frozen_tensors, plain_name, plain_state, sum_of_bits, tensors_in
+from ..model.frozen import frozen_checksum, frozen_tensors, plain_state
+from ..model.modules import plain_name, sum_of_bits, tensors_in
 from ..model.serialize import pack
 from ..model.tensor_files import read_whole
 from ..model.weights import load_weights, require_no_misfits

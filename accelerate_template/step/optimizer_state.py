@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..model.modules import frozen_tensors, map_leaves, tensors_in
+from ..model.frozen import frozen_tensors
+from ..model.modules import map_leaves, tensors_in
 from ..model.optim import ParamGroup
 
 

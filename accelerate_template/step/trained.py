@@ -20,7 +20,8 @@ from ..errors import ExportError, RunError, UserError, user_frames
 from ..files import sha256_of
 from ..model import large_models
 from ..model.exports import pretrained_part
-from ..model.modules import frozen_checksum, frozen_tensors, get_param_count, named_tensors, plain_name, plain_state
+from ..model.frozen import frozen_checksum, frozen_tensors, plain_state
+from ..model.modules import get_param_count, named_tensors, plain_name
 from ..model.tensor_files import read_like
 from ..model.weights import load_weights, read_weights, require_no_misfits, save_model, write_weights
 from ..ranks import is_main_process

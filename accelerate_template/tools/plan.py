@@ -18,9 +18,11 @@ from ..distributed.devices import DTYPES, default_dtype
 from ..distributed.fsdp import local_part, make_mesh, shard
 from ..errors import UserError
 from ..model.ddp import wants_overlap
+from ..model.frozen import saved_tensors
 from ..model.large_models import without_weights
 from ..model.metrics import Mean
-from ..model.modules import begin_training, get_param_count, map_leaves, saved_tensors, tensors_in
+from ..model.modes import begin_training
+from ..model.modules import get_param_count, map_leaves, tensors_in
 from ..model.recompute import checkpoint_activations
 from ..step.optimizers import PhaseOptimizer, prepare_optimizers, torch_optimizers
 from ..step.splits import open_splits, training_loader
