@@ -22,10 +22,10 @@ Number = Tensor | float  # a tensor has no dimension
 def to_host(values: Sequence[Number]) -> list[float]:
     """Returns the values as Python numbers, in one read from the device."""
     tensors = [value for value in values if isinstance(value, Tensor)]
-    if not all(tensor.is_cpu for tensor in tensors):
-        device = next(tensor.device for tensor in tensors if not tensor.is_cpu)
-        tensors = [tensor.to(device) for tensor in tensors]
-    numbers = iter(torch.stack(tensors).tolist() if tensors else [])
+    if devices := [tensor.device for tensor in tensors if not tensor.is_cpu]:
+        numbers = iter(torch.stack([tensor.to(devices[0]) for tensor in tensors]).tolist())
+    else:  # on the host, a stack costs more than it saves
+        numbers = map(Tensor.item, tensors)
     return [next(numbers) if isinstance(value, Tensor) else value for value in values]
 
 

@@ -61,11 +61,15 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def list_tensors(model: nn.Module, kind: Literal["parameters", "buffers"]) -> list[Tensor]:
     """Is `parameters()` or `buffers()` with repeats, and ten times as quick, so that each step can look anew."""
-    modules, attribute = [model], f"_{kind}"
+    modules, tensors, attribute = [model], [], f"_{kind}"
     for module in modules:
-        if module._modules:
-            modules += [child for child in module._modules.values() if child is not None]
-    return [tensor for module in modules for tensor in vars(module)[attribute].values() if tensor is not None]
+        if module is not None:
+            own = vars(module)
+            if own["_modules"]:
+                modules += own["_modules"].values()
+            if own[attribute]:
+                tensors += own[attribute].values()
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def edit_count(tensors: Iterable[Tensor]) -> int:

@@ -205,11 +205,14 @@ def _pair_slots(target: nn.Module, source: nn.Module) -> list[tuple[Slot, Slot]]
 
 def _identify_tensors(model: nn.Module) -> list[tuple[int, torch.Size]]:
     """Is ten times as quick as `parameters()`, so that each update can look for new weights."""
-    modules = [model]
+    modules: list[nn.Module | None] = [model]
+    tensors: list[Tensor | None] = []
     for module in modules:
-        modules += filter(lambda child: child is not None, module._modules.values())  # type: ignore[arg-type]
-    holders = [holder for module in modules for holder in (module._parameters, module._buffers) if holder]
-    return [(id(tensor), tensor.shape) for holder in holders for tensor in holder.values() if tensor is not None]
+        if module is not None:
+            modules += module._modules.values()
+            tensors += module._parameters.values()
+            tensors += module._buffers.values()
+    return [(id(tensor), tensor.shape) for tensor in tensors if tensor is not None]
 
 
 def _unwrap(model: nn.Module) -> nn.Module:

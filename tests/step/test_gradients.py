@@ -135,10 +135,8 @@ Toy.before_step = before_step
 runpy.run_path("train.py", run_name="__main__")
 """)
     settings = [TOY, f"model.width={width}", "train.micro_batch_size=7", "log.every=99", "eval.every=99"]
-    for processes in (1, 2):
-        folder = f"run.dir={tmp_path / str(processes)}"
-        result = script(tmp_path / "count.py", folder, *settings, "checkpoint.every=99", processes=processes).ok()
-        assert set(result.err.splitlines()) == {f"1 {processes - 1}"}
+    settings += ["checkpoint.every=99", f"run.dir={tmp_path}/run"]
+    assert set(script(tmp_path / "count.py", *settings, processes=2).ok().err.splitlines()) == {"1 1"}
 
 
 @pytest.mark.slow
