@@ -18,6 +18,8 @@ from ..model.weights import load_weights, require_no_misfits
 from ..task import Task, overrides
 from .optimizers import PhaseOptimizer, torch_optimizers
 
+FIRST_ITEMS = 100  # if none of these has a state, a container is taken for data, and not searched
+
 
 class Kept:
     """Its other objects with a state, the plain tensors in its optimizers, and frozen copies that it has changed.
@@ -100,18 +102,22 @@ class Kept:
 
 def attributes_of(task: nn.Module) -> dict[str, Any]:
     """Returns the attributes that have `state_dict` and `load_state_dict`, up to two containers deep."""
-
-    def inside(value: object) -> Iterator[object]:
-        if isinstance(value, dict):
-            return islice(value.values(), 100)
-        return islice(value if isinstance(value, list | tuple) else [value], 100)
-
     return {
         f"{name}-{number}": item
         for name, value in vars(task).items()
-        for number, item in enumerate(chain.from_iterable(map(inside, inside(value))))
+        if any(has_state(type(item)) for item in _items_in(value, FIRST_ITEMS))
+        for number, item in enumerate(_items_in(value))
         if has_state(type(item))
     }
+
+
+def _items_in(value: object, most: int | None = None) -> Iterator[object]:
+    def inside(value: object) -> Iterator[object]:
+        if isinstance(value, dict):
+            return islice(value.values(), most)
+        return islice(value if isinstance(value, list | tuple) else [value], most)
+
+    return chain.from_iterable(map(inside, inside(value)))
 
 
 def _bits(module: nn.Module) -> list[int]:

@@ -13,7 +13,7 @@ from accelerate_template.store.checkpoint import Checkpoint
 
 STOP = "run.time_limit=1e-9"
 ODD = [stateful.OtherType, stateful.Refreshed, stateful.PlainTensor, stateful.Objects, stateful.Streamed]
-ODD += [idioms.SecondOptimizer, stateful.Lazily]
+ODD += [idioms.SecondOptimizer, stateful.Lazily, stateful.ManyMeters]
 
 
 @pytest.mark.parametrize("task", ODD)

@@ -75,6 +75,18 @@ class Objects(Base):
         self.hidden["target"][0].weight.data.lerp_(self.model[0].weight.data, 0.1)
 
 
+class ManyMeters(Base):
+    def build_model(self):
+        self.meters = [AverageMeter() for _ in range(101)]
+        return super().build_model()
+
+    def errors(self, batch):
+        return super().errors(batch) * (1 + self.meters[-1].count / 10)
+
+    def after_step(self, done):
+        self.meters[-1].update(1)
+
+
 class Lazily(Base):
     @functools.cached_property
     def judge(self):
