@@ -41,10 +41,12 @@ class Code:
         files = {str(file.relative_to(self.root)): file for file in beside}
         files |= {name: self.root / name for name in self.used} | imported
         new = {name: file for name, file in files.items() if name not in self.checksums and file.is_file()}
-        ignored = _ignored([name for name, file in new.items() if _is_inside(file, self.root)])
+        root = self.root.resolve()
+        inside = [name for name, file in new.items() if file.resolve().is_relative_to(root)]
+        ignored = _ignored(inside)
         for name, file in new.items():
             self.checksums[name] = _checksum(content := file.read_bytes())
-            if not _is_inside(file, self.root):
+            if name not in inside:
                 self.left_out[name] = "it is outside the project"
             elif name in ignored:
                 self.left_out[name] = "git ignores it"
@@ -110,10 +112,6 @@ def _ignored(names: list[str]) -> set[str]:
         if listed is None:  # without git, take only what the run needs
             return {name for name in names if name.endswith(".py")} - _imported_files().keys()
     return set((listed or "").split("\0"))
-
-
-def _is_inside(file: Path, folder: Path) -> bool:
-    return file.resolve().is_relative_to(folder.resolve())
 
 
 def _checksum(content: bytes) -> str:

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture(autouse=True)
 def ordinary_exit(monkeypatch):
-    monkeypatch.delenv("PYTHONPATH")  # see support/quick_exit
+    monkeypatch.delenv("PYTHONPATH")  # see support/fewer_collections
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests import stand_ins
-from tests.launching import ROOT, TOY, Job, assert_close, free_port, outcome, rows, script, summary, train, wait_until
+from tests.launching import ROOT, TOY, Job, assert_close, free_port, outcome, rows, script, summary, train
 from tests.run.test_going_on import Hungry
 from tests.support import idioms, stateful, streams
 from tests.support.buckets import CREDENTIALS, Bucket, s3_server
@@ -28,6 +28,7 @@ NOISY = [
     "checkpoint.every=4",
     "log.every=2",
 ]
+COMMIT = r"checkpoints/step-\d+/SHA256SUMS"
 STOP = "run.time_limit=1e-9"
 
 
@@ -113,8 +114,8 @@ def test_two_machines_that_are_killed_and_wiped_end_as_an_unbroken_run(layout, b
     train(run, *settings, processes=2).ok()
     argv = ["train.py", *settings, f"run.dir={bucket.url}/a"]
     for kill in range(KILLS):
-        jobs, saved = on_machines(2, tmp_path / "disks", *argv), max(steps_saved(bucket), default=0)
-        wait_until(lambda: max(steps_saved(bucket), default=0) > saved, job=jobs[0])  # noqa: B023
+        jobs = on_machines(2, tmp_path / "disks", *argv)
+        bucket.wait_for_upload(COMMIT, jobs[0])
         bucket.holds = ["tensors", "", "SHA256SUMS"][kill % 3]
         assert bucket.held.wait(60) if bucket.holds else not time.sleep(generator.uniform(0, 0.15))
         assert -9 in [job.kill().statuses[0] for job in jobs]
@@ -144,22 +145,20 @@ def test_a_store_that_drops_delays_and_refuses_changes_nothing(bucket, run, tmp_
 
 def test_a_store_that_is_down_delays_the_end_of_the_run(bucket, tmp_path):
     job = Job("train.py", TOY, "task.step_seconds=0.05", "checkpoint.every=10", f"run.dir={bucket.url}/a")
-    wait_until(lambda: "summary.json" in bucket.names("a"), job=job)
+    bucket.wait_for_upload("summary.json", job)
     bucket.always = "drop"
     time.sleep(6)
     assert job.statuses() == [None] and "finished" not in job.logs[0].read_text()
     bucket.always = ""
     job.wait().ok()
-    assert summary(bucket.download("a", tmp_path / "copy"))["status"] == "finished" and sorted(steps_saved(bucket)) == [
-        30,
-        40,
-    ]
+    assert summary(bucket.download("a", tmp_path / "copy"))["status"] == "finished"
+    assert sorted(steps_saved(bucket)) == [30, 40]
 
 
 def test_a_second_launch_is_refused_while_the_first_lives_and_takes_over_if_it_only_seems_dead(bucket):
     settings = [TOY, "train.steps=99999", "task.step_seconds=0.02", "checkpoint.every=20", "checkpoint.keep=999"]
     first = Job("train.py", *settings, f"run.dir={bucket.url}/a")
-    wait_until(lambda: steps_saved(bucket), job=first)
+    bucket.wait_for_upload(COMMIT, first)
     launch(bucket, *settings).refused(f"{bucket.url}/a is in use by another launch")
     bucket.detains = "summary.json"
     assert bucket.held.wait(60)

@@ -6,6 +6,7 @@ With S3_ENDPOINT set, the tests use that server instead of moto's.
 import http.client
 import os
 import random
+import re
 import secrets
 import socket
 import subprocess
@@ -80,6 +81,8 @@ class Forwarding(BaseHTTPRequestHandler):
             content, headers = response.read(), response.getheaders()
             headers = [each for each in headers if each[0].lower() not in ("connection", "transfer-encoding")]
             headers += [("Content-Length", len(content))] * (response.getheader("Content-Length") is None)
+            if self.command == "PUT" and response.status == 200:
+                proxy.uploads.append(self.path)
             if fault != "lose":
                 self.answer(response.status, headers, content)
 
@@ -104,7 +107,7 @@ class Bucket(ThreadingHTTPServer):
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), Forwarding)
         self.target, self.requests, self.dice = target, [], random.Random(0)
-        self.faults, self.always = 0, ""
+        self.uploads, self.faults, self.always = [], 0, ""
         self.holds, self.held = "", threading.Event()  # uploads with this in their name wait, and are then dropped
         self.detains, self.let_go = "", threading.Event()  # the next such upload arrives only when it is let go
         self.bytes_a_second, self.link = float("inf"), threading.Lock()
@@ -125,6 +128,11 @@ class Bucket(ThreadingHTTPServer):
 
     def handle_error(self, *args):
         pass  # a client was killed
+
+    def wait_for_upload(self, pattern, job):
+        """Waits for the next one. To poll the server instead would starve the run of it."""
+        self.uploads.clear()
+        wait_until(lambda: any(re.search(pattern, path) for path in self.uploads), 120, job)
 
     def names(self, run):
         return {name.partition(f"/{run}/")[2] for name in self.files.find(f"{self.url}/{run}")}
