@@ -12,6 +12,7 @@ BENCHMARKS = {
     "growth": ("growth", "run", False),
     "clipping": ("clipping", "run", False),
     "loading": ("loading", "run", True),
+    "litdata": ("beside_litdata", "run", True),
     "readers": ("many_readers", "run", False),
     "buckets": ("buckets", "run", False),
     "sac": ("sac", "run", True),

@@ -16,7 +16,7 @@ FEW = ["train.steps=6", "log.every=3", "eval.every=3", "train.precision=fp32"]
 # The pretended device runs each operation through Python, so the fewer batches and tokens the better.
 SMALL = {
     "image": ["eval.max_examples=20", "task.size=10"],
-    "byol": ["eval.max_examples=20", "task.size=10"],
+    "byol": ["eval.max_examples=20", "task.size=10", "task.probe_examples=4"],
     "lm": ["eval.batch_size=400", "model.depth=1"],
     "finetune": ["task.samples=1", "task.sample_length=3", "task.answer_length=3", "eval.batch_size=400"],
 }
