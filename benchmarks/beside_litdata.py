@@ -16,7 +16,8 @@ FILES, ROWS = 32, 2000
 
 
 def tensors_of(file: Path) -> Iterator[dict[str, Any]]:
-    return ({"x": torch.tensor(row["x"]), "y": row["y"]} for row in rows_of(file))
+    for row in rows_of(file):
+        yield {"x": torch.tensor(row["x"]), "y": row["y"]}
 
 
 def run(repeats: int) -> None:
