@@ -94,8 +94,8 @@ class Fetcher:
             return batch
         for share in self.shares(size):
             rows = share or self.all_shares(size)[0][0][:2]  # BatchNorm needs two
-            part = self.micro_batch(draw, rows, first, batch.bad if share else [])
-            batch.parts += [part._replace(is_padding=not share)] if part else []
+            if part := self.micro_batch(draw, rows, first, batch.bad if share else []):
+                batch.parts.append(part if share else part._replace(is_padding=True))
         return batch
 
     def micro_batch(self, draw: Draw, rows: range, first: int, bad: list[Bad]) -> MicroBatch | None:
