@@ -58,7 +58,7 @@ def run() -> None:
     support = importlib.import_module("tests.support.buckets")
     with support.s3_server() as address, tempfile.TemporaryDirectory() as folder:
         bucket = support.Bucket(address)
-        os.environ.update(bucket.env, XDG_CACHE_HOME=folder, LEASE_SECONDS="30")
+        os.environ.update(bucket.env, XDG_CACHE_HOME=folder)
         costs = []
         for count in (100, 10):
             words = ["train.py", *QUIET, "checkpoint.keep_every=2", "model.width=8", "train.steps=9999"]

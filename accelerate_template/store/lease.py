@@ -19,7 +19,7 @@ from ..console import note
 from ..errors import RunError, UserError
 from ..remote import ask, listing, url_of
 
-SECONDS, MOST_SECONDS = float(os.environ.get("LEASE_SECONDS", 30)), 80
+DEFAULT_SECONDS, MOST_SECONDS = 30, 80
 # With other options, fsspec gives another client than the one that is busy with uploads.
 OWN_CONNECTIONS: dict[str, Any] = {"use_listings_cache": False}
 NAME = re.compile(r"\.lease-(\d+)")
@@ -30,6 +30,7 @@ class Lease:
 
     def __init__(self, run: Path, token: str) -> None:
         self.run, self.token, self.number = run, token, 0
+        self.seconds = min(float(os.environ.get("LEASE_SECONDS", DEFAULT_SECONDS)), MOST_SECONDS)
         self.is_lost, self._confirmed = False, -math.inf
         self._ended = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
@@ -51,7 +52,7 @@ class Lease:
         self._renewer.start()
 
     def confirm(self, unless_recent: bool = False) -> None:
-        if not (unless_recent and time.monotonic() < self._confirmed + SECONDS / 6):
+        if not (unless_recent and time.monotonic() < self._confirmed + self.seconds / 6):
             asked, is_ours = time.monotonic(), self._newest()[1].get("token") == self.token
             self._confirmed, self.is_lost = asked, self.is_lost or not is_ours
         self.check()
@@ -72,14 +73,14 @@ class Lease:
                 self._write(self.number, None, "overwrite")
 
     def _keep_renewing(self) -> None:
-        while not (self._ended.wait(SECONDS / 6) or self.is_lost):
+        while not (self._ended.wait(self.seconds / 6) or self.is_lost):
             with suppress(UserError, RunError, OSError):  # the next save says so
                 self.confirm()
                 self._write(self.number, self.token, "overwrite")
 
     def _is_dead(self, number: int, content: dict[str, Any]) -> bool:
         """Returns False if the lease has been given up meanwhile. Counts only the time in which the store answers."""
-        seconds = min(float(content.get("seconds", SECONDS)), MOST_SECONDS)
+        seconds = min(float(content.get("seconds", self.seconds)), MOST_SECONDS)
         note(f"{self.run} may be in use by another launch, so this one waits up to {seconds:g} s")
         for _ in range(15):
             time.sleep(seconds / 15)
@@ -104,7 +105,7 @@ class Lease:
 
     def _write(self, number: int, token: str | None, mode: str) -> None:
         content = json.dumps(
-            {"format": 1, "token": token, "seconds": SECONDS, "renewal": secrets.token_hex(4)}
+            {"format": 1, "token": token, "seconds": self.seconds, "renewal": secrets.token_hex(4)}
         ).encode()
         ask(
             url_of(self._file(number)),

@@ -29,6 +29,7 @@ NOISY = [
     "log.every=2",
 ]
 COMMIT = r"checkpoints/step-\d+/SHA256SUMS"
+SHORT_LEASE = {"LEASE_SECONDS": "3"}  # for a launch that is taken over; its renewals keep the server busy
 STOP = "run.time_limit=1e-9"
 
 
@@ -51,12 +52,12 @@ def launch(bucket, *settings, run="a", **options):
     return script("train.py", *settings, f"run.dir={bucket.url}/{run}", **options)
 
 
-def on_machines(count, disks, *argv, **options):
+def on_machines(count, disks, *argv, env=None, **options):
     """Each has a disk of its own, which is empty."""
     shutil.rmtree(disks, ignore_errors=True)
     group = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "LOCAL_RANK": "0"}
     envs = [group | {"RANK": str(rank), "XDG_CACHE_HOME": f"{disks}/{rank}"} for rank in range(count)]
-    return [Job(*argv, env=env, **options) for env in envs]
+    return [Job(*argv, env=own | (env or {}), **options) for own in envs]
 
 
 def steps_saved(bucket, run="a"):
@@ -114,7 +115,7 @@ def test_two_machines_that_are_killed_and_wiped_end_as_an_unbroken_run(layout, b
     train(run, *settings, processes=2).ok()
     argv = ["train.py", *settings, f"run.dir={bucket.url}/a"]
     for kill in range(KILLS):
-        jobs = on_machines(2, tmp_path / "disks", *argv)
+        jobs = on_machines(2, tmp_path / "disks", *argv, env=SHORT_LEASE)
         bucket.wait_for_upload(COMMIT, jobs[0])
         bucket.holds = ["tensors", "", "SHA256SUMS"][kill % 3]
         assert bucket.held.wait(60) if bucket.holds else not time.sleep(generator.uniform(0, 0.15))
@@ -130,7 +131,7 @@ def test_two_machines_that_are_killed_and_wiped_end_as_an_unbroken_run(layout, b
     assert {name.split("/")[1] for name in bucket.names("a") if "checkpoints/" in name} == {
         each.name for each in run.glob("checkpoints/*")
     }
-    launch(bucket, *settings, run="alone").ok()
+    launch(bucket, *settings, "checkpoint.every=999", run="alone").ok()
     assert_close(bucket.download("alone", tmp_path / "alone"), run, 1e-4)
 
 
@@ -139,7 +140,7 @@ def test_a_store_that_drops_delays_and_refuses_changes_nothing(bucket, run, tmp_
     train(run, *settings).ok()
     bucket.faults = 0.12
     for limit in (STOP, "seed=0"):
-        launch(bucket, *settings, limit, env={"LEASE_SECONDS": "30"}).ok()
+        launch(bucket, *settings, limit).ok()
     assert outcome(bucket.download("a", tmp_path / "copy")) == outcome(run) and sorted(steps_saved(bucket)) == [8, 12]
 
 
@@ -157,7 +158,7 @@ def test_a_store_that_is_down_delays_the_end_of_the_run(bucket, tmp_path):
 
 def test_a_second_launch_is_refused_while_the_first_lives_and_takes_over_if_it_only_seems_dead(bucket):
     settings = [TOY, "train.steps=99999", "task.step_seconds=0.02", "checkpoint.every=20", "checkpoint.keep=999"]
-    first = Job("train.py", *settings, f"run.dir={bucket.url}/a")
+    first = Job("train.py", *settings, f"run.dir={bucket.url}/a", env=SHORT_LEASE)
     bucket.wait_for_upload(COMMIT, first)
     launch(bucket, *settings).refused(f"{bucket.url}/a is in use by another launch")
     bucket.detains = "summary.json"

@@ -117,7 +117,7 @@ class Bucket(ThreadingHTTPServer):
         )
         self.files.mkdir(name := f"test-{secrets.token_hex(6)}")
         self.url = f"s3://{name}"
-        self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}", "LEASE_SECONDS": "3"}
+        self.env = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}"}
         self.env |= {"AWS_EC2_METADATA_DISABLED": "true"}
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
