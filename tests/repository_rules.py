@@ -6,12 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from accelerate_template.testing.launching import PRELOADED, SERVER
-
 # Property tests are seeded and quick, and checks and launches short.
 os.environ.setdefault("SECONDS_A_RUN", "0.5")
 os.environ.setdefault("PYTHONPATH", str(Path(__file__).parent / "support" / "fewer_collections"))
-SERVER.set_forkserver_preload([*PRELOADED, "tests.support.preloaded"])
 QUICK = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
 settings.register_profile("quick", suppress_health_check=list(HealthCheck), **QUICK)
 settings.load_profile("quick")
