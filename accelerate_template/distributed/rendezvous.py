@@ -247,7 +247,7 @@ def run_on_each(compute: Callable[[], T], meanwhile: Callable[[str], None] = lam
     return [json.loads(line) for line in job.store.get(key).splitlines()]
 
 
-def collect_on_main(compute: Callable[[], T], key: str | None) -> list[T]:
+def collect_on_main(compute: Callable[[], T], key: str) -> list[T]:
     """Runs `compute` on every rank. Only rank 0 waits, and gets the results by rank, or raises another's error too.
 
     A thread may call it, with a key from `Job.next_key`. Without a key, this rank is the only one.

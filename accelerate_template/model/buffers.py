@@ -63,19 +63,22 @@ class Buffers:
                 self._warn_of_lost_values(own, buffers)
 
     def back_up(self) -> None:
-        self._backup = {name: buffer.clone() for name, buffer in self.current().items()}
+        self._backup = self._copies()
 
     def roll_back(self) -> None:
         put_back(self.model, self._backup)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        before = {name: buffer.clone() for name, buffer in self.current().items()}
+        before = self._copies()
         yield
         put_back(self.model, before)
 
     def size(self) -> int:
         return sum(buffer.numel() for buffer in self.current().values()) if self._is_saved else 0
+
+    def _copies(self) -> dict[str, Tensor]:
+        return {name: buffer.clone() for name, buffer in self.current().items()}
 
     def _warn_of_lost_values(self, own: dict[str, Tensor], shared: dict[str, Tensor]) -> None:
         lost_here = [name for name in own if not own[name].allclose(shared[name], rtol=0, atol=0, equal_nan=True)]

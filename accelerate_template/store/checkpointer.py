@@ -57,7 +57,7 @@ class Checkpointer:
         snapshot, self._orders = checkpoint.take_snapshot(self.get_state(), get_rank()), self.get_orders()
         kinds = [kind for kind, is_wanted in [(BEST, best), (LATEST, latest)] if is_wanted]
         self._key = key = Job.current.next_key() if Job.current else ""
-        self.writing = self._writer.submit(self._write, step, kinds, snapshot, key, prune=True)
+        self.writing = self._writer.submit(self._write, step, kinds, snapshot, get_rank(), key, prune=True)
         if (job := Job.current) and job.rank == 0:
             self.writing.add_done_callback(lambda done: job.store.set(f"{key}/is_saved", str(not done.exception())))
 
@@ -72,7 +72,7 @@ class Checkpointer:
         self.wait_quietly()
         rank = 0 if alone else get_rank()
         snapshot, self._orders = checkpoint.take_snapshot(self.get_state(), rank), self.get_orders()
-        self._write(step, [LATEST], snapshot, None if alone else "fault/shard", prune=False)
+        self._write(step, [LATEST], snapshot, rank, "" if alone else "fault/shard", prune=False)
 
     def wait(self) -> None:
         """Waits until the last checkpoint is on the disk, however slow that is. Collective."""
@@ -90,14 +90,13 @@ class Checkpointer:
         if self.writing and self.writing.done():
             self.writing.result()
 
-    def _write(self, step: int, kinds: list[str], snapshot: Snapshot, key: str | None, prune: bool) -> None:
+    def _write(self, step: int, kinds: list[str], snapshot: Snapshot, rank: int, key: str, prune: bool) -> None:
         """The ranks meet under the `key`. Without one, this rank writes alone."""
         *copies, folder = [self.run / kind / f"step-{step}" for kind in kinds]
         partial = folder.with_name(f".partial-{folder.name}-{self._launch}")
-        rank = 0 if key is None else get_rank()
 
         def write_own_part() -> str:
-            with self._explaining_failure(folder):
+            with _explaining_failure(folder):
                 if rank and self.is_sender:  # what a task has written on this machine goes before the commit too
                     self.storage.send()
                 if rank >= snapshot.shards:
@@ -110,7 +109,7 @@ class Checkpointer:
         try:
             checksums = collect_on_main(write_own_part, key)
             if rank == 0:
-                with self._explaining_failure(folder):
+                with _explaining_failure(folder):
                     self._write_orders()
                     checkpoint.write_manifest(partial, snapshot, checksums)
                     self._commit(partial, copies, folder)
@@ -122,13 +121,6 @@ class Checkpointer:
             for leftover in self.run.glob("*/.partial-*") if rank == 0 else ():
                 shutil.rmtree(leftover, ignore_errors=True)
             raise
-
-    @contextmanager
-    def _explaining_failure(self, folder: Path) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"cannot write {folder}: {error.strerror}. Earlier checkpoints are intact.") from None
 
     def _write_orders(self) -> None:
         stored = {file.name for file in self.storage.glob(f"{ORDERS}/*")}
@@ -174,3 +166,11 @@ class Checkpointer:
         for leftover in (self.run / kind).glob(".partial-*"):
             if not leftover.name.endswith(self._launch):  # a rank may be saving after a fault
                 shutil.rmtree(leftover, ignore_errors=True)
+
+
+@contextmanager
+def _explaining_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {folder}: {error.strerror}. Earlier checkpoints are intact.") from None
