@@ -162,9 +162,9 @@ class Loader(Fetcher):
         fails_together = self.settings.fails_together and not self.calls_task
         if self.may_be_uneven or fails_together:
             batches = self.lockstep.keep(batches, fails_together)
+        if device.type != "cpu":
+            batches = (batch.to(device) for batch in batches)
         for batch in batches:
-            if device.type != "cpu":
-                batch = batch.to(device)
             self.waited += time.perf_counter() - started
             yield batch
             started = time.perf_counter()

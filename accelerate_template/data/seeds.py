@@ -4,12 +4,14 @@ No generator's state is ever stored. Wherever the library calls the user's code,
 from the run's seed, a label and a position, such as the step. So a resumed run draws what an unbroken one would.
 """
 
+import functools
 import hashlib
 import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -73,8 +75,14 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
-    if device is not None and device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+    if module := _module_of(device):
+        module.manual_seed(seed)
+
+
+@functools.cache  # a device's `type` is slow to read
+def _module_of(device: torch.device | None) -> ModuleType | None:
+    """Returns `torch.cuda` or its like, and None for the host."""
+    return None if device is None or device.type == "cpu" else torch.get_device_module(device)
 
 
 def set_seed(seed: int, deterministic: bool = False, per_rank: bool = True) -> None:

@@ -21,12 +21,11 @@ Number = Tensor | float  # a tensor has no dimension
 
 def to_host(values: Sequence[Number]) -> list[float]:
     """Returns the values as Python numbers, in one read from the device."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if devices := [tensor.device for tensor in tensors if not tensor.is_cpu]:
-        numbers = iter(torch.stack([tensor.to(devices[0]) for tensor in tensors]).tolist())
-    else:  # on the host, a stack costs more than it saves
-        numbers = map(Tensor.item, tensors)
-    return [next(numbers) if isinstance(value, Tensor) else value for value in values]
+    numbers: list[Any] = [value.item() if isinstance(value, Tensor) and value.is_cpu else value for value in values]
+    if not (tensors := [value for value in numbers if isinstance(value, Tensor)]):
+        return numbers
+    read = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist())
+    return [next(read) if isinstance(value, Tensor) else value for value in numbers]
 
 
 def to_vector(values: Sequence[Number], dtype: torch.dtype, device: torch.device | str) -> Tensor:

@@ -24,6 +24,8 @@ class Mean(NamedTuple):
     @classmethod
     def of(cls, values: Tensor) -> "Mean":
         """Takes one value for each example, token or pixel."""
+        if values.dtype == torch.bool:  # a sum would first convert them
+            return cls(values.count_nonzero(), values.numel())
         is_narrow = values.element_size() < 4  # a sum in half precision overflows, or stops growing
         return cls(values.sum(dtype=torch.float32) if is_narrow else values.sum(), values.numel())
 

@@ -74,7 +74,7 @@ def list_tensors(model: nn.Module, kind: Literal["parameters", "buffers"]) -> li
 
 def edit_count(tensors: Iterable[Tensor]) -> int:
     """Returns a number that grows whenever one of the tensors is changed in place."""
-    return sum(tensor._version for tensor in tensors)
+    return sum([tensor._version for tensor in tensors])
 
 
 def own_persistent_tensors(module: nn.Module) -> dict[str, Tensor]:

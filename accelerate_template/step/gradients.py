@@ -104,6 +104,7 @@ class GradientAccumulator:
         self.buffers.back_up()
         frozen = optimizer.freeze_other_phases()
         self._overlapped = self._choose_sum()
+        update_seed = self._seed_for(Seed.UPDATE)
         weighed_backward.set(self.backward)
         try:
             for index, part in enumerate(batch.parts):
@@ -113,7 +114,7 @@ class GradientAccumulator:
                 if self._defers_replica_sum:
                     self.task.set_requires_all_reduce(self._is_last_micro_batch)  # type: ignore[operator]
                 if not (self.seeds_by_rank and index):
-                    self._seed(Seed.FORWARD, self.rank if self.seeds_by_rank else part.offset)
+                    reseed(self._seed_for(Seed.FORWARD, self.rank if self.seeds_by_rank else part.offset), self.device)
                 with self.buffers.unchanged() if part.is_padding else nullcontext():
                     yield part.data
                 if not self._backward_calls:
@@ -125,7 +126,7 @@ class GradientAccumulator:
             weighed_backward.set(None)
             for parameter in frozen:
                 parameter.requires_grad_(True)
-        self._seed(Seed.UPDATE)
+        reseed(update_seed, self.device)
 
     def mean_loss(self, metrics: object) -> Loss:
         """Notes the metrics, and returns the micro-batch's mean loss, as a hand-written loop has it.
@@ -322,10 +323,10 @@ class GradientAccumulator:
         if self._defers_replica_sum and len(self.batch.parts) > 1:
             require_reduced_gradients(self.task)
 
-    def _seed(self, label: Seed, *parts: int) -> None:
+    def _seed_for(self, label: Seed, *parts: int) -> int:
         phase = [self.optimizer.phase] if self.optimizer.phase else []
         again = [f"pass {count}"] if (count := self._passes[self.optimizer.phase]) > 1 else []
-        reseed(derive_seed(self.seed, label, self.task.run_info.step, *parts, *phase, *again), self.device)
+        return derive_seed(self.seed, label, self.task.run_info.step, *parts, *phase, *again)
 
     def _count_terms(self) -> None:
         """Terms have different counts, so these must be known before the first backward pass. Collective."""

@@ -33,8 +33,12 @@ class Progress:
     def done(self) -> float:
         """The fraction of training that has passed."""
         if self.time:
-            return min(1.0, self.seconds / self.time)
-        return min(1.0, self.examples / self.total_examples if self.total_examples else self.tick / self.length)
+            share = self.seconds / self.time
+        elif self.total_examples:
+            share = self.examples / self.total_examples
+        else:
+            share = (self.rollouts.finished if self.rollouts and self.rollouts.limit else self.step) / self.length
+        return share if share < 1 else 1.0
 
     @property
     def tick(self) -> float:

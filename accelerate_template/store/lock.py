@@ -20,7 +20,7 @@ class FolderLock:
     """Keeps other launches out of a run folder, and checks that all ranks see the same one. Collective."""
 
     def __init__(self, run: Path) -> None:
-        self.run = run
+        self.run, self.path = run, run / LOCK
         probe = run_on_main(self._acquire)
         blind = sum(run_on_each(lambda: probe not in _fresh_listing(run)))
         if is_main_process():
@@ -31,12 +31,12 @@ class FolderLock:
                 "run.dir must be on a file system that all machines share"
             )
         if not is_main_process():
-            self._file = (run / LOCK).open()
+            self._file = self.path.open()
         self._identity = os.fstat(self._file.fileno())
 
     def is_in_place(self) -> bool:
         with suppress(FileNotFoundError, NotADirectoryError):
-            return os.path.samestat(self._identity, os.stat(self.run / LOCK))
+            return os.path.samestat(self._identity, os.stat(self.path))
         return False
 
     def release(self) -> None:
@@ -45,7 +45,7 @@ class FolderLock:
     def _acquire(self) -> str:
         """The system frees this kind of lock when its process dies, and loader workers do not inherit it."""
         try:
-            self._file = (self.run / LOCK).open("a")
+            self._file = self.path.open("a")
         except OSError as error:
             raise UserError(f"run.dir: cannot write in {self.run}: {error.strerror}") from None
         try:

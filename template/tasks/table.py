@@ -96,7 +96,7 @@ class TableTask(Task):
         output, target = self._outputs(batch), batch["target"]
         if self.classes:
             loss = F.cross_entropy(output, target, reduction="sum", ignore_index=encoding.UNSEEN)
-            known = len(target) if self.training else (target != encoding.UNSEEN).sum()
+            known = target.numel() if self.training else (target != encoding.UNSEEN).sum()
             return {"loss": Mean(loss, known), "accuracy": Mean.of(output.argmax(1) == target)}
         error = output.squeeze(1) - target
         in_units = error.detach() * self.assets["target"]["scale"]
@@ -104,8 +104,8 @@ class TableTask(Task):
 
     def _outputs(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         output = self.model(matrix := encoding.to_matrix(batch, self.width)).float()
-        if output.shape != (len(matrix), self.outputs):
-            raise UserError(f"the model must return {(len(matrix), self.outputs)}, but returns {tuple(output.shape)}")
+        if output.shape != (expected := (matrix.shape[0], self.outputs)):
+            raise UserError(f"the model must return {expected}, but returns {tuple(output.shape)}")
         return output
 
     def predict(self, source: str, output: Path) -> None:

@@ -92,8 +92,8 @@ class AutoGradClipper(GradClipper):
         if count < min(MIN_HISTORY, self.history.maxlen or 0):
             return None
         index, share = divmod((count - 1) * (self.clip_percentile / 100), 1)
-        nearest = self._sorted[int(index) : int(index) + 2]
-        low, high = nearest[0], nearest[-1]
+        from_the_end = int(index) - count  # where a high percentile is found without a search
+        low, high = self._sorted[from_the_end], self._sorted[min(from_the_end + 1, -1)]
         # Interpolating from the nearer end gives numpy.percentile to the last bit.
         return low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share)
 

@@ -85,11 +85,11 @@ class WeightEMA(_DecaySchedule):
         self._seen: list[tuple[int, torch.Size]] = []
         self._pairs = self._add_new_weights()
 
-    @torch.no_grad()
     def update(self, done: float | None = None) -> None:
         if (seen := _identify_tensors(self.model)) != self._seen:  # a weight that is new begins its average now
             self._seen, self._pairs = seen, self._add_new_weights()
-        _lerp(self._pairs, 1 - self.current_decay(done))
+        with torch.set_grad_enabled(False):
+            _lerp(self._pairs, 1 - self.current_decay(done))
         self.updates += 1
 
     @contextmanager
