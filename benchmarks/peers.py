@@ -1,9 +1,9 @@
-"""The loops that people write themselves. `python -m benchmarks.peers MODEL LOOP STEPS` prints the seconds."""
+"""The loops that people write themselves."""
 
+import itertools
 import math
-import os
-import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from template.models.mlp import MLP
 GPT_BATCH, VOCABULARY = 12, 100
 
 
-def seconds(kind: str, loop: str, steps: int) -> float:
+def steps_of(kind: str, loop: str, steps: int) -> Iterator[None]:
+    """Builds the loop, and returns an iterator that takes one of its steps for each item."""
     model: nn.Module = MLP(64, 10) if kind == "mlp" else GPT(VOCABULARY, width=96, depth=2, heads=3)
     x, y, size = torch.randn(1438, 64), torch.randint(10, (1438,)), 64
     if kind == "gpt":
@@ -37,30 +38,28 @@ def seconds(kind: str, loop: str, steps: int) -> float:
         torch.distributed.init_process_group("gloo")
         model, size = nn.parallel.DistributedDataParallel(model), size // 2
 
-    log, warmup, start = [], steps // 20, time.perf_counter()
-    for step, (inputs, targets) in zip(range(steps), batches, strict=False):
-        loss = F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
-        optimizer.zero_grad()
-        backward(loss)
-        if loop == "limit":
-            continue
-        factor = (
-            (step + 1) / warmup if step < warmup else (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-        )
-        for group in optimizer.param_groups:
-            group["lr"] = 1e-3 * factor
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        if step % 10 == 0:
-            log.append(loss.item())
-    taken = time.perf_counter() - start
-    if loop == "ddp":
-        torch.distributed.barrier()
-    return taken
+    def train() -> Iterator[None]:
+        log, warmup = [], steps // 20
+        for step, (inputs, targets) in zip(range(steps), batches, strict=False):
+            loss = F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+            optimizer.zero_grad()
+            backward(loss)
+            if loop != "limit":
+                past_warmup = (step - warmup) / (steps - warmup)
+                factor = (step + 1) / warmup if step < warmup else (1 + math.cos(math.pi * past_warmup)) / 2
+                for group in optimizer.param_groups:
+                    group["lr"] = 1e-3 * factor
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                if step % 10 == 0:
+                    log.append(loss.item())
+            yield
+
+    return train()
 
 
-if __name__ == "__main__":
-    found = seconds(sys.argv[1], sys.argv[2], int(sys.argv[3]))
-    if os.environ.get("RANK", "0") == "0":
-        print(found, flush=True)
-    os._exit(0)  # gloo's threads can abort an orderly exit
+def seconds_for(steps: Iterator[None], count: int) -> float:
+    start = time.perf_counter()
+    for _ in itertools.islice(steps, count):
+        pass
+    return time.perf_counter() - start
