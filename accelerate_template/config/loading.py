@@ -202,9 +202,11 @@ class Layers:
 
 def _is_foreign_wandb(key: str, value: Any) -> bool:
     """Where results go is for the project to say. A run may only keep them at home."""
-    is_harmless = key == "wandb.mode" and value in ("offline", "disabled")
-    is_own = key != "wandb.mode" and isinstance(value, str) and trust.is_vouched_for(value)
-    return key.partition(".")[0] == "wandb" and not (is_harmless or is_own)
+    if key.partition(".")[0] != "wandb":
+        return False
+    if key == "wandb.mode":
+        return value not in ("offline", "disabled")
+    return not (isinstance(value, str) and trust.is_vouched_for(value))
 
 
 def _validate(schema: type[Schema], values: dict[str, Any], prefix: list[str], layers: Layers) -> Schema:
