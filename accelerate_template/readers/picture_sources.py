@@ -48,7 +48,7 @@ def metadata_files(source: Source) -> list[Path]:
     """Returns those beside the pictures or above them, up to the folder that was given."""
     if source.kind != "images":
         return []
-    root, folders = _root_of(source), {file.absolute().parent for file in source.files}
+    root, folders = _root_of(source), {Path(name).absolute() for name in set(map(os.path.dirname, source.files))}
     folders |= {parent for folder in folders for parent in folder.parents if parent.is_relative_to(root)}
     return sorted(folder / name for folder in folders for name in METADATA if (folder / name).is_file())
 
