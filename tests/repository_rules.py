@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 # Property tests are seeded and quick, and checks and launches short.
 os.environ.setdefault("SECONDS_A_RUN", "0.5")
-os.environ.setdefault("PYTHONPATH", str(Path(__file__).parent / "support" / "fewer_collections"))
+os.environ.setdefault("PYTHONPATH", str(Path(__file__).parent / "support" / "quick_start"))
 QUICK = {"derandomize": True, "max_examples": 40, "deadline": None, "database": None}
 settings.register_profile("quick", suppress_health_check=list(HealthCheck), **QUICK)
 settings.load_profile("quick")

@@ -10,7 +10,7 @@ import pytest
 
 from tests.launching import ROOT, command, curve, script, summary
 from tests.support import key_reference
-from tests.support.projects import generate
+from tests.support.projects import MYPY, generate
 
 PAGES = ["your-task", "recipes", "the-step", "evaluation", "data", "cluster", "exactness", "debugging", "experiments"]
 PAGES += ["large-models", "keys", "streaming"]
@@ -60,7 +60,9 @@ def test_the_commands_of_a_page_work(page, examples, shared_repository, tmp_path
         plain = list(map(float, (project / "losses.txt").read_text().split()))
         assert len(plain) == 60 and curve(project / "runs" / "ported") == pytest.approx(plain, rel=1e-5)
         assert curve(project / "runs" / "two") == pytest.approx(plain, rel=1e-4)
-        command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", "deep_sea/tasks/ported.py", cwd=project).ok()
+        ported = project / "deep_sea/tasks/ported.py"
+        ported.write_text("# mypy: allow-untyped-defs\n" + ported.read_text())  # as in a project
+        command(*MYPY, ported, cwd=project).ok()
     if "streaming" in page:
         last = {run.name: summary(run)["metrics"] for run in (project / "runs").iterdir()}
         assert last["packed"]["val/loss"] < 2 and last["tars"]["val/loss"] < 1.5

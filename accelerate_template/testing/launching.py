@@ -214,11 +214,11 @@ def free_port() -> int:
 
 
 def wait_until(condition: Callable[[], object], seconds: float = 60, job: Job | None = None) -> None:
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             pytest.fail(f"waited {seconds} s in vain\n" + "".join(log.read_text() for log in (job.logs if job else [])))
-        time.sleep(0.005)
+        time.sleep(min(0.005 + waited / 50, 0.03))
 
 
 def script(*argv: object, **options: Any) -> Result:

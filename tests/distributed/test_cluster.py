@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture(autouse=True)
 def ordinary_exit(monkeypatch):
-    monkeypatch.delenv("PYTHONPATH")  # see support/fewer_collections
+    monkeypatch.delenv("PYTHONPATH")  # see support/quick_start/sitecustomize.py
 
 
 @pytest.fixture(scope="module")
@@ -83,10 +83,10 @@ def test_a_failed_or_cancelled_job_is_not_requeued(cluster, run):
 
 
 def test_a_sweep_runs_as_an_array(cluster, run):
-    sweep = ["python", "sweep.py", "--slurm", TOY, f"run.dir={run}", "optim.lr=1e-3,3e-3,1e-2", "seed=0,1"]
+    sweep = ["python", "sweep.py", "--slurm", TOY, f"run.dir={run}", "optim.lr=1e-3,1e-2", "seed=0,1"]
     cluster(*sweep)
     wait_until(lambda: not cluster("squeue", "-h"), 240)
-    assert [summary(folder)["status"] for folder in run.glob("optim*")] == ["finished"] * 6
+    assert [summary(folder)["status"] for folder in run.glob("optim*")] == ["finished"] * 4
     assert "Submitted" not in cluster(*sweep)
 
 

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from tests.launching import ROOT, assert_close, command, curve, launcher, outcome, script, summary
-from tests.support.projects import GIT, commit, cookiecutter, generate
+from tests.support.projects import GIT, MYPY, commit, cookiecutter, generate
 from tests.support.releases import copy_of, stored
 
 pytestmark = pytest.mark.slow
@@ -87,7 +87,7 @@ def test_a_project_is_clean_and_trains(examples, shared_repository, run, tmp_pat
     command("ruff", "format", "--check", cwd=project).ok()
     if examples == "blank":  # the others' tests and types are this repository's own, which has them checked
         command("pytest", cwd=project).ok()
-        command("mypy", f"--cache-dir={ROOT / '.mypy_cache'}", cwd=project).ok()
+        command(*MYPY, cwd=project).ok()
         command(*launcher("multi_cpu"), f"run.dir={run}", cwd=project).ok()
         check_what_only_needs_a_blank_project(project, tmp_path)
     else:

@@ -11,10 +11,9 @@ import sys
 
 import safetensors.torch
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-NAME, KEY = "pretend", "PrivateUse1"
+NAME, KEY, CPU = "pretend", "PrivateUse1", torch.device("cpu")
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 aten, reads = torch.ops.aten, []
 
@@ -29,6 +28,22 @@ class Backend(_DummyBackendModule):
 
 def is_ours(value):
     return torch.is_tensor(value) and value.device.type == NAME
+
+
+def mapped(function, value):
+    """Operators nest only lists and tuples, and torch's pytrees would take half of the time."""
+    if isinstance(value, list | tuple):
+        return type(value)([mapped(function, item) for item in value])
+    return function(value)
+
+
+def tensors_in(values):
+    return [
+        each
+        for value in values
+        for each in (value if isinstance(value, list | tuple) else [value])
+        if torch.is_tensor(each)
+    ]
 
 
 def point_at(ours, plain):
@@ -52,10 +67,9 @@ def enforce(name, args, kwargs):
     if name == "copy_":
         reads.extend([name] * args[0].is_cpu)
         return
-    operands = (
-        (args[0], args[2:]) if name.strip("_").startswith(("index_put", "index")) and name != "index_select" else args
-    )
-    if any(torch.is_tensor(each) and each.is_cpu and each.ndim for each in tree_leaves((operands, kwargs))):
+    takes_indices = name.strip("_").startswith("index") and name != "index_select"
+    operands = [args[0], *args[2:]] if takes_indices else args
+    if any(each.is_cpu and each.ndim for each in tensors_in([*operands, *kwargs.values()])):
         raise RuntimeError(f"{name} got tensors of both the CPU and {NAME}")
     if name == "_adaptive_avg_pool2d" and any(
         size % out for size, out in zip(args[0].shape[-2:], args[1], strict=True)
@@ -70,13 +84,13 @@ def compute(operator, *args, **kwargs):
     if operator.is_view or name == "_unsafe_view":
         return operator.redispatch(ON_CPU, *args, **kwargs)
     enforce(name, args, kwargs)
-    twins = {
-        id(each): (each, as_plain(each) if is_ours(each) else each)
-        for each in tree_leaves((args, kwargs))
-        if torch.is_tensor(each)
-    }
-    plain = tree_map_only(torch.Tensor, lambda each: twins[id(each)][1], (args, kwargs))
-    plain_args, plain_kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), plain)
+    tensors = tensors_in([*args, *kwargs.values()])
+    twins = {id(each): (each, as_plain(each) if is_ours(each) else each) for each in tensors}
+
+    def forth(value):
+        return twins[id(value)][1] if torch.is_tensor(value) else CPU if isinstance(value, torch.device) else value
+
+    plain_args, plain_kwargs = mapped(forth, args), {key: mapped(forth, value) for key, value in kwargs.items()}
     kinds = zip(args, operator._schema.arguments, strict=False)
     has_wrapped_number = any(not torch.is_tensor(value) and str(formal.type) == "Tensor" for value, formal in kinds)
     result = (operator.overloadpacket if has_wrapped_number else operator)(*plain_args, **plain_kwargs)
@@ -87,13 +101,11 @@ def compute(operator, *args, **kwargs):
             point_at(each, twin)
 
     def back(plain):
-        return (
-            given[id(plain)]
-            if id(plain) in given
-            else point_at(torch._C._acc.create_empty_tensor((0,), plain.dtype), plain)
-        )
+        if not torch.is_tensor(plain) or id(plain) in given:
+            return given.get(id(plain), plain)
+        return point_at(torch._C._acc.create_empty_tensor((0,), plain.dtype), plain)
 
-    return tree_map_only(torch.Tensor, back, result) if operator._schema.returns else None
+    return mapped(back, result) if operator._schema.returns else None
 
 
 def count_reads_of_each_step():

@@ -9,6 +9,7 @@ from tests.launching import ROOT, command
 from tests.support.releases import require_history
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+MYPY = ["mypy", f"--cache-dir={ROOT / '.mypy_cache'}", "--disallow-untyped-defs"]  # other flags would void the cache
 
 
 def commit(folder):

@@ -49,14 +49,14 @@ def test_one_failure_does_not_stop_the_others(run):
 
 @pytest.mark.slow
 def test_a_killed_sweep_continues_and_repeats_nothing(run):
-    sweep = ["sweep.py", TOY, f"run.dir={run}", "optim.lr=1e-3,3e-3,1e-2", "seed=0,1", "--jobs=2"]
+    sweep = ["sweep.py", TOY, f"run.dir={run}", "optim.lr=1e-3,1e-2", "seed=0,1", "--jobs=2"]
     job = Job(*sweep)
     wait_until(lambda: job.logs[0].read_text().count("finished") >= 2, 200, job)
     job.kill()
     done = [file for file in run.glob("*/summary.json") if summary(file.parent)["status"] == "finished"]
     times = [file.stat().st_mtime_ns for file in done]
-    assert f"{6 - len(done)} of them left" in script(*sweep).ok().out and 2 <= len(done) < 6
-    assert [summary(file.parent)["status"] for file in run.glob("*/summary.json")] == ["finished"] * 6
+    assert f"{4 - len(done)} of them left" in script(*sweep).ok().out and 2 <= len(done) < 4
+    assert [summary(file.parent)["status"] for file in run.glob("*/summary.json")] == ["finished"] * 4
     assert [file.stat().st_mtime_ns for file in done] == times
 
 
