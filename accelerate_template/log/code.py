@@ -127,10 +127,17 @@ def _of_library() -> dict[str, str]:
 def _imported_files() -> dict[str, Path]:
     """Returns the script and the project's imported modules, by their names within the project."""
     root = f"{project_root()}{os.sep}"
-    files = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-    names = [file for file in files if isinstance(file, str) and file.startswith(root)] + [os.path.abspath(sys.argv[0])]
+    modules = list(sys.modules)
+    installed = {name for name in modules if "." not in name and _file_of(name).startswith(LIBRARY_FOLDERS)}
+    files = [_file_of(name) for name in modules if name.partition(".")[0] not in installed]
+    names = [file for file in files if file.startswith(root)] + [os.path.abspath(sys.argv[0])]
     return {
         name.removeprefix(root) if name.startswith(root) else os.path.basename(name): Path(name)
         for name in names
         if name.endswith(".py") and not name.startswith(LIBRARY_FOLDERS) and os.path.isfile(name)
     }
+
+
+def _file_of(module_name: str) -> str:
+    file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else ""
