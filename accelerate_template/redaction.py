@@ -86,11 +86,11 @@ def hide_argument(word: str) -> str:
 
 def holds_secret(code: str, is_python: bool) -> bool:
     has_known = any(secret in code for secret in _seen | _in_environment() if len(secret) >= 8)
-    return has_known or _has_the_form_of_one(code, is_python)
+    return has_known or has_the_form_of_a_secret(code, is_python)
 
 
 @functools.lru_cache(256)  # for a process that launches many runs
-def _has_the_form_of_one(code: str, is_python: bool) -> bool:
+def has_the_form_of_a_secret(code: str, is_python: bool) -> bool:
     code = "\n".join(_lines_with_a_hint(code))
     plain = "\n".join(re.findall(r"#.*", code)) if is_python else code  # where a value needs no quotes
     return bool(FORMS.search(code) or IN_CODE.search(code) or UNQUOTED.search(plain))

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture(autouse=True)
 def ordinary_exit(monkeypatch):
-    monkeypatch.delenv("PYTHONPATH")  # see support/quick_start/sitecustomize.py
+    monkeypatch.setenv("ORDINARY_EXIT", "1")  # see support/quick_start/sitecustomize.py
 
 
 @pytest.fixture(scope="module")

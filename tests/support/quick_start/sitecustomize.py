@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(50_000)
-atexit.register(gc.freeze)
+if "ORDINARY_EXIT" not in os.environ:
+    atexit.register(gc.freeze)
