@@ -2,8 +2,10 @@
 
 import os
 import sys
+import time
 
 import torch
+import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from train import train
@@ -21,6 +23,20 @@ def report(run):
             print(sizes.cumsum(0).max().item() / 2**30, file=sys.stderr)
 
 
+def until_let_go(collective):
+    """If gloo's thread were the last to hold the tensor, it would free it, and the profiler sees only this thread."""
+
+    def waiting(tensor, *args, async_op=False, **options):
+        holders = tensor._use_count()
+        work = collective(tensor, *args, async_op=async_op, **options)
+        while not async_op and tensor._use_count() > holders:
+            time.sleep(0.001)
+        return work
+
+    return waiting
+
+
 Run.after_step = report
+dist.all_reduce, dist.broadcast = until_let_go(dist.all_reduce), until_let_go(dist.broadcast)
 (profiler := profile(activities=[ProfilerActivity.CPU], profile_memory=True)).start()
 run_script(lambda: train(parse_command_line("")))
